@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ..models.learned.model import LearnedModel
 from ..models.learned.parameterisation import Parameterisation
-from ..models.learned.program import Program, Remainder
+from ..models.learned.program import Program
+from ..models.learned.remainder import Remainder
 from ..models.motion import Motion, evenly
 from ..models.scales import Scales
 from ..models.windows import usable

@@ -14,7 +14,7 @@ from ..filtering.predictive import LOST
 from ..filtering.responses import pushes, readings, responses
 from ..filtering.starts import levels, screened, settled
 from ..parameterisation import Parameterisation, Values
-from ..program import Remainder
+from ..remainder import Remainder
 
 # The most residuals to fit, and numbers in a Jacobian (160 MB). More gain little for their time.
 _RESIDUALS, _JACOBIAN = 80_000, 20_000_000
