@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 from torch.func import grad, vjp, vmap
+from torch.nn.functional import pad
 
 from .batch import batch_first, mix
 
@@ -52,6 +53,30 @@ class Rods:
 
     def jacobian(self) -> Tensor:
         return self._incidence[..., None, None] * self._rod.unsqueeze(-3)
+
+
+class Rails(Rods):
+    """Rods, and after them Φ = n · d, where d runs from a rail to its body and n is across it.
+
+    :param normals: ``(row, axis)``, for the last rows. Their n stands where a rod has its d.
+    """
+
+    def __init__(
+        self, incidence: Tensor, anchor: Tensor, normals: Tensor, position: Tensor
+    ) -> None:
+        super().__init__(incidence, anchor, position)
+        self._count = len(incidence) - len(normals)
+        rods, offset = self._rod.split([self._count, len(normals)], -3)
+        across = normals.to(position).unsqueeze(-1).expand_as(offset)
+        self._rod, self._off = torch.cat([rods, across], -3), (across * offset).sum(-2)
+
+    def value(self) -> Tensor:
+        return torch.cat([super().value()[..., : self._count, :], self._off], -2)
+
+    def curvature(self, velocity: Tensor) -> Tensor:
+        return pad(
+            super().curvature(velocity)[..., : self._count, :], (0, 0, 0, self._off.shape[-2])
+        )
 
 
 class Custom:

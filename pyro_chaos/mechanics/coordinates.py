@@ -14,7 +14,7 @@ from .mechanism import Mechanism
 def is_chain(mechanism: Mechanism) -> bool:
     """Whether the rods' angles are coordinates: in the plane, each body hangs from one rod."""
     bodies, rods = mechanism.num_bodies, mechanism._incidence
-    planar = mechanism.dim == 2 and mechanism.constraint is None
+    planar = mechanism.dim == 2 and mechanism.constraint is None and not mechanism.sliders
     return planar and len(rods) == bodies == int(torch.linalg.matrix_rank(rods))
 
 

@@ -88,8 +88,20 @@ def check_fit(mechanism: Mechanism, position: Tensor, name: str, noise: float = 
                 f"{length:.4g}, but its ends are {middle:.4g} apart (mostly {low:.4g} to "
                 f"{high:.4g}). Check the lengths, the units, the pivot and the order of the bodies."
             )
+    size = position.std(0, correction=0).norm() if len(position) > 1 else position.norm()
+    for body, point, direction in mechanism.sliders:
+        offset, along = (
+            position[:, body] - position.new_tensor(point),
+            position.new_tensor(direction),
+        )
+        off = (offset - (offset @ along).outer(along)).norm(dim=-1).median()
+        if off > 0.03 * max(mechanism._lengths.tolist(), default=size) + 3 * noise + 1e-9:
+            raise ValueError(
+                f"The points in {name} do not fit the mechanism: body {body} is typically "
+                f"{off:.3g} away from its rail, through {point} along {direction}. Check the "
+                "rail, the units and the order of the bodies."
+            )
     if mechanism.constraint is not None:
-        size = position.std(0, correction=0).norm() if len(position) > 1 else position.norm()
         off = distance(mechanism, position).median()
         if off > 0.03 * size + 3 * noise * mechanism._num_constraints**0.5 + 1e-9:
             raise ValueError(

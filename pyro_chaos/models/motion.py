@@ -86,7 +86,7 @@ class Motion:
             (None, *each) for each in mechanism.pivots
         ]
         tree = len(rods) + len(mechanism.rods) == mechanism.num_bodies
-        if not (absent.any() and tree and mechanism.constraint is None):
+        if not (absent.any() and tree and mechanism.constraint is None) or mechanism.sliders:
             return self
         state, placed = self.state.clone(), {body for body, *_ in mechanism.pivots}
         for above, body, point, length in rods:  # It grows outwards from the pivots.

@@ -23,14 +23,14 @@ _MOST_DISTANCES = 66
 def loose_pairs(mechanism: Mechanism) -> Tensor:
     """``(pair, body)``, a row for the vector between two points that no chain of rods joins.
 
-    The origin is one more point for the parts that neither a pivot nor a constraint holds.
+    The origin is one more point for the parts that no pivot, slider or constraint holds.
     """
     count = mechanism.num_bodies
     own, joined = np.eye(count), np.zeros((count, count))
     for a, b, _ in mechanism.rods:
         joined[a, b] = 1
     part = connected_components(joined, directed=False)[1]
-    held = {part[body] for body, *_ in mechanism.pivots}
+    held = {part[body] for body, *_ in mechanism.pivots + mechanism.sliders}
     rows = [own[a] - own[b] for a, b in combinations(range(count), 2) if part[a] != part[b]]
     if mechanism.constraint is None:
         rows += [own[body] for body in range(count) if part[body] not in held]

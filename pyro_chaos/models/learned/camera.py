@@ -52,9 +52,12 @@ class Camera:
         self._mechanism, self.on_constraints, self.shapes = mechanism, on_constraints, shapes
         self._plain, lengths = sites(mechanism), mechanism._lengths[:, None]
         self._rods, self._anchor = mechanism._incidence * lengths, mechanism._anchor * lengths
-        self._joined = torch.linalg.pinv(self._rods)
-        rank = int(torch.linalg.matrix_rank(self._rods))
-        self._is_tree = mechanism.constraint is None and 0 < rank == len(lengths)
+        # A slider's body stays where it is when a rod changes, as a pivot does.
+        riders = torch.eye(mechanism.num_bodies).double()[[body for body, *_ in mechanism.sliders]]
+        links = torch.cat([self._rods, riders])
+        self._joined = torch.linalg.pinv(links)[:, : len(lengths)]
+        rank = int(torch.linalg.matrix_rank(links))
+        self._is_tree = mechanism.constraint is None and len(riders) < rank == len(links)
         if not self._is_tree and (names := sorted({"lengths", "marker.angle"} & set(shapes))):
             raise ValueError(
                 f"priors names {names}, which needs rods that form no loop, and no constraint "
@@ -125,7 +128,10 @@ class Camera:
         rod, swing = (rods / size).unbind(-3)
         unit = torch.stack([rod, swing - rod * (rod * swing).sum(-1, keepdim=True)], -3)
         moves = unit * self._mechanism._lengths.to(state)[:, None] - rods
-        return (points + self._joined.to(state) @ moves).flatten(-2)
+        points = points + self._joined.to(state) @ moves
+        return (project(self._mechanism, points, 3) if self._mechanism.sliders else points).flatten(
+            -2
+        )
 
     def physical(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
         rows = {}
