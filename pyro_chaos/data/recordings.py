@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike
 from ..runtime.caller import warn_user
 
 DIMS = ("trajectory", "frame", "body", "axis")
+#: A variable cannot share its name with a dimension, so that of the inputs is named for their users.
+INPUT_DIMS = ("trajectory", "frame", "actuator")
 AXES = ["x", "y", "z"]
 
 
@@ -17,6 +19,8 @@ def trajectories(
     position: ArrayLike | Sequence[ArrayLike],
     time: ArrayLike | Sequence[ArrayLike],
     velocity: ArrayLike | Sequence[ArrayLike] | None = None,
+    *,
+    input: ArrayLike | Sequence[ArrayLike] | None = None,
 ) -> xr.Dataset:
     """Make recorded motion from arrays.
 
@@ -25,8 +29,11 @@ def trajectories(
         missing. Fixed pivots are not bodies.
     :param time: Seconds, ``(frame,)`` for one clock, ``(trajectory, frame)``, or a list of clocks.
     :param velocity: Metres a second, laid out like ``position``, if it was measured.
-    :return: ``position`` and ``velocity``, ``(trajectory, frame, body, axis)``, with the
-        coordinate ``time(trajectory, frame)``. Shorter runs are padded with NaN.
+    :param input: What drove the motion, ``(trajectory, frame, actuator)``, ``(frame, actuator)``
+        or a list of runs. A frame's input acts until the next frame, so only a run's last may be
+        NaN. For one run and one actuator it may be ``(frame,)``.
+    :return: ``position`` and ``velocity``, ``(trajectory, frame, body, axis)``, and ``input``, with
+        the coordinate ``time(trajectory, frame)``. Shorter runs are padded with NaN.
     """
     runs = _split(position, "position", DIMS[1:])
     clocks = _split(time, "time", DIMS[1:2])
@@ -48,7 +55,7 @@ def trajectories(
                 f"Trajectory {index} has (body, axis) = {run.shape[1:]} and trajectory 0 has "
                 f"{runs[0].shape[1:]}. All must record the same points."
             )
-    variables = {"position": (DIMS, _pad(runs))}
+    variables: dict[str, tuple] = {"position": (DIMS, _pad(runs))}
     if velocity is not None:
         rates = _split(velocity, "velocity", DIMS[1:])
         if [rate.shape for rate in rates] != [run.shape for run in runs]:
@@ -57,6 +64,8 @@ def trajectories(
                 f"{(len(runs), *runs[0].shape)}. They must be alike, run by run."
             )
         variables["velocity"] = (DIMS, _pad(rates))
+    if input is not None:
+        variables["input"] = (INPUT_DIMS, _pad(_input_runs(input, [len(run) for run in runs])))
     return as_recordings(xr.Dataset(variables, coords={"time": (DIMS[:2], _pad(clocks))}))
 
 
@@ -84,11 +93,12 @@ def as_recordings(data: xr.Dataset, *, name: str = "data", allow_empty: bool = F
         if key in data
     }
     recorded = [*data.data_vars, *(key for key in data.coords if "frame" in data[key].dims)]
-    if ignored := [key for key in recorded if key not in (*arrays, "time", "frame", "source")]:
+    read = (*arrays, "input", "time", "frame", "source")
+    if ignored := [key for key in recorded if key not in read]:
         warn_user(
-            f"The variables {ignored} of {name} are ignored: only position, velocity and time are "
-            "read. A torque or force that drove the motion is not modelled. To say that they do "
-            f"not matter, pass {name}.drop_vars({ignored}).",
+            f"The variables {ignored} of {name} are ignored: only position, velocity, input and "
+            "time are read. A torque or force that drove the motion goes in 'input'. To say that "
+            f"they do not matter, pass {name}.drop_vars({ignored}).",
             UserWarning,
         )
     shape = arrays["position"].shape
@@ -114,8 +124,13 @@ def as_recordings(data: xr.Dataset, *, name: str = "data", allow_empty: bool = F
         for key, label in data.coords.items()
         if key != "time" and (label.dims == ("trajectory",) or key == "source")
     }
+    variables: dict[str, tuple] = {key: (DIMS, array[order]) for key, array in arrays.items()}
+    if "input" in data:
+        variables["input"] = (INPUT_DIMS, _inputs(data["input"], time, name)[order])
+        if "actuator" in data.coords:
+            labels["actuator"] = (("actuator",), np.atleast_1d(data["actuator"].values))
     return xr.Dataset(
-        {key: (DIMS, array[order]) for key, array in arrays.items()},
+        variables,
         coords={"time": (DIMS[:2], time[order]), "axis": AXES[: shape[3]], **labels},
         attrs=data.attrs,
     )
@@ -179,6 +194,37 @@ def _clock(given: xr.DataArray, seen: np.ndarray, name: str) -> np.ndarray:
             "increase; give separate runs as separate trajectories."
         )
     return time
+
+
+def _inputs(given: xr.DataArray, time: np.ndarray, name: str) -> np.ndarray:
+    values = lay_out(given, INPUT_DIMS, f"{name}'s input")
+    if values.shape[1] != time.shape[1] or not values.shape[2]:
+        raise ValueError(f"{name}'s input has the shape {given.shape}, but needs {INPUT_DIMS}.")
+    values = np.broadcast_to(values, (*time.shape, values.shape[2]))
+    needed = time < np.fmax.reduce(time, axis=1, keepdims=True)
+    for run, frame, k in np.argwhere(np.isinf(values) | (np.isnan(values) & needed[..., None]))[:1]:
+        raise ValueError(
+            f"The input of {name} has a gap: input {k} is {values[run, frame, k]} in frame {frame} "
+            f"of trajectory {run}. Only a run's last frame may lack one. Fill in what acted, or "
+            "split the run there."
+        )
+    return values
+
+
+def _input_runs(values: Any, frames: list[int]) -> list[np.ndarray]:
+    if isinstance(values, xr.DataArray) and set(values.dims) <= set(INPUT_DIMS):
+        values = lay_out(values, INPUT_DIMS, "input")
+    elif len(frames) == 1 and as_floats(values, "input").ndim == 1:
+        values = as_floats(values, "input")[:, None]
+    runs = _split(values, "input", INPUT_DIMS[1:])
+    runs = runs * len(frames) if len(runs) == 1 else runs
+    if [run.shape for run in runs] != [(count, runs[0].shape[1]) for count in frames]:
+        raise ValueError(
+            f"input has runs of the shapes {[run.shape for run in runs[:4]]}, but those of "
+            f"position have {frames[:4]} frames. It must be (trajectory, frame, actuator), with a "
+            "row for each frame, the last included."
+        )
+    return runs
 
 
 def _split(values: Any, name: str, dims: Sequence[str]) -> list[np.ndarray]:
