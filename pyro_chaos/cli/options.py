@@ -69,6 +69,7 @@ READING: dict[str, dict[str, Any]] = {
     "positions": _columns("the columns of coordinates, point by point from the pivot out"),
     "angles": _columns("in place of positions, the columns of angles, counter-clockwise"),
     "velocities": _columns("the columns of measured rates, one for each position or angle"),
+    "input": _columns("the columns of torques, forces or accelerations, one for each actuator"),
     "axes": {
         "nargs": "+",
         "choices": ("right", "left", "up", "down", "forward", "back"),

@@ -17,7 +17,7 @@ from .geometry import rods
 from .ground_motion import read_ground_motion
 from .reader import read_trajectories
 
-__all__ = ["el_centro", "filmed_double_pendulum", "lynx_hare"]
+__all__ = ["driven_double_pendulum", "el_centro", "filmed_double_pendulum", "lynx_hare"]
 
 _HOST = "https://raw.githubusercontent.com"
 _FILM = (
@@ -48,6 +48,22 @@ _FILM_SUMS = (
     "5615a0ef2371527a9275986488c30dc180f30ea4011b7d2e6085c07d4d8a849f",
     "a89ead7ed464e28c04370de80d2011e78c4f213154d37c928cd8a9b4184a6101",
 )
+_DRIVEN = (
+    "dfki-ric-underactuated-lab/double_pendulum/1e8544e67f3da72a51ee52fbbb278e131ce2a43f/"
+    "data/experiment_records/design_C.1/sys_id/20230629"
+)
+_DRIVEN_RODS = (0.2, 0.3)
+_DRIVEN_SUMS = {
+    "143339": "94f17287b53187dfe8f4ce131f4e7c49918309fcc915cbae2f64ed3101e7c23b",
+    "143524": "03fc5e18915e80afabb3e2674b627f9d849d43675aeacbf586ccd24b3ebd7ca5",
+    "143601": "e028c1d7a6a45cfe1b96b7cb33aae412b8888f022677d392f6f9cd4d4f63886d",
+    "143747": "8b3f8f25dceec77dbe05c2e687d86485b272fbcabd3af5485a119c9944243a1e",
+    "143906": "45c7ed0eb4811ee0b11650b6ae344222bfcf4f7a313c7da611442149ee91e70c",
+    "144003": "6841154d567f064208961b2829907fc8457dfd857472286627a0e84da8ab36ed",
+    "154220": "c14a6334d98e6c86883cc3a84d41f41d25aab7d5d7a30e4690c0024a20e8972a",
+    "154548": "0af9a5f9ef4442a0bd5004cebdaf0eec12c10c01e14d58b722ff7c88b4ce450d",
+}
+_TORQUES = {"measured": "tau_meas", "commanded": "tau_con"}
 
 
 def filmed_double_pendulum(runs: int | Iterable[int] = range(2, 12)) -> xr.Dataset:
@@ -72,6 +88,50 @@ def filmed_double_pendulum(runs: int | Iterable[int] = range(2, 12)) -> xr.Datas
     arms = rods(data["position"].values)
     arms *= np.array(_FILM_RODS)[:, None] / np.linalg.norm(arms, axis=-1, keepdims=True)
     return data.copy(data={"position": arms.cumsum(axis=-2)})
+
+
+def driven_double_pendulum(
+    runs: str | int | Iterable[str | int] = tuple(_DRIVEN_SUMS),
+    *,
+    torque: str = "measured",
+    velocities: bool = False,
+) -> xr.Dataset:
+    """A real double pendulum with a geared motor at each joint, at about 500 Hz on an uneven clock.
+
+    From the Underactuated Robotics Lab of DFKI RIC (BSD-3-Clause). The encoders' angles are put on
+    rods of 0.2 and 0.3 m, so the elbow and tip fit ``Mechanism.chain([0.2, 0.3])``. ``input`` holds
+    the torques in N·m, for ``actuators=[Torque(0), Torque(1)]``.
+
+    :param runs: Their names, which label the trajectories: ``data.sel(trajectory=["143524"])``.
+        143339, 143524, 143601, 143747, 143906 and 144003 are driven by sines for 10 s. 154220 and
+        154548 swing up, and from 4.5 s to 6 s are held upright by feedback.
+    :param torque: ``"measured"`` by the motors, or ``"commanded"`` by the controller.
+    :param velocities: Whether to include the motors' own estimates of the velocities.
+    """
+    names = [str(runs)] if isinstance(runs, str | int | np.integer) else [str(run) for run in runs]
+    if not names or len(set(names) & set(_DRIVEN_SUMS)) != len(names):
+        raise ValueError(f"runs must be some of {list(_DRIVEN_SUMS)}, each once, not {names}.")
+    if torque not in _TORQUES:
+        raise ValueError(f"torque must be one of {list(_TORQUES)}, not {torque!r}.")
+    files = [
+        _fetch(
+            "driven_double_pendulum",
+            f"{_DRIVEN}/20230629-{name}/trajectory.csv",
+            _DRIVEN_SUMS[name],
+            f"{name}.csv",
+        )
+        for name in names
+    ]
+    data = read_trajectories(
+        files,
+        angles=["pos_meas1", "pos_meas2"],
+        velocities=["vel_meas1", "vel_meas2"] if velocities else None,
+        input=[f"{_TORQUES[torque]}{joint}" for joint in (1, 2)],
+        lengths=_DRIVEN_RODS,
+        angle_unit="rad",
+        relative_angles=True,
+    )
+    return data.assign_coords(trajectory=names)
 
 
 def el_centro() -> xr.DataArray:
@@ -107,8 +167,8 @@ def lynx_hare() -> xr.DataArray:
     )
 
 
-def _fetch(folder: str, source: str, checksum: str) -> Path:
-    name, url = source.rpartition("/")[2], f"{_HOST}/{source}"
+def _fetch(folder: str, source: str, checksum: str, name: str = "") -> Path:
+    name, url = name or source.rpartition("/")[2], f"{_HOST}/{source}"
     root = os.environ.get("PYRO_CHAOS_DATA")
     if root and (local := Path(root, folder, name)).is_file():
         if pooch.file_hash(str(local)) != checksum:

@@ -18,6 +18,7 @@ from .columns import (
     named_points,
 )
 from .diagnostics import diagnose, is_steady_rise
+from .inputs import unused_inputs
 from .table import Table
 from .units import PIXELS, UNITS
 
@@ -69,17 +70,20 @@ class Options:
 class FileMotion:
     """The motion in one table, whose times are in the column ``clock`` if there is one.
 
+    :param inputs: The columns that hold inputs, and so no motion.
     :ivar states: Position, then velocity if it was measured: ``(1 or 2, row, body, axis)``.
     :ivar account: How it was read, in words.
     :ivar warnings: What looks wrong.
     """
 
-    def __init__(self, table: Table, clock: Column | None, options: Options) -> None:
-        self._table, self._clock, self._options = table, clock, options
+    def __init__(
+        self, table: Table, clock: Column | None, inputs: list[Column], options: Options
+    ) -> None:
+        self._table, self._clock, self._inputs, self._options = table, clock, inputs, options
         self._rates = [] if options.velocities is None else find(table.columns, options.velocities)
         self.warnings: list[str] = []
         self._columns, read = self._choose()
-        used = [clock, *self._columns, *self._rates]
+        used = [clock, *self._columns, *self._rates, *inputs]
         if self._rates and len(self._rates) != len(self._columns):
             raise ValueError(
                 f"{option('velocities')} has {len(self._rates)} columns, but needs one each for "
@@ -91,6 +95,7 @@ class FileMotion:
         unused = [c for c in table.columns if c not in used and c.role != "likelihood"]
         for words, part in (("velocities in columns", self._rates), ("not used:", unused)):
             self.account += f"; {words} {_names(part)}" if part else ""
+        self.account += "" if inputs else unused_inputs(unused)
 
     def _choose(self) -> tuple[list[Column], Callable[[], tuple[np.ndarray, str]]]:
         """Return the columns of coordinates, and the method that reads them."""
@@ -99,7 +104,7 @@ class FileMotion:
             return find(columns, options.angles), self._from_angles
         if options.positions is not None:
             return find(columns, options.positions), self._from_positions
-        free = [c for c in columns if c != self._clock and c not in self._rates]
+        free = [c for c in columns if c not in (self._clock, *self._rates, *self._inputs)]
         angles = in_numbered_order([[column] for column in free if column.role == "angle"])
         if not (angles and options.for_angles) and (points := named_points(free)):
             read = partial(self._from_positions, len(points[0]))

@@ -4,6 +4,7 @@ import math
 import re
 import unicodedata
 
+_POUND = 4.4482216152605
 #: For each kind of quantity, the size of each unit in SI.
 UNITS = {
     "time": {
@@ -25,14 +26,27 @@ UNITS = {
         **dict.fromkeys(("deg", "degree", "degrees", "°"), math.pi / 180),
     },
     "acceleration": {"g": 9.80665, "m/s2": 1.0, "cm/s2": 1e-2, "gal": 1e-2, "in/s2": 0.0254},
+    "torque": {
+        "nm": 1.0,
+        "ncm": 1e-2,
+        **dict.fromkeys(("mnm", "nmm"), 1e-3),
+        **dict.fromkeys(("kgfcm", "kgcm"), 9.80665e-2),
+        **dict.fromkeys(("lbfin", "lbin", "inlb"), _POUND * 0.0254),
+        **dict.fromkeys(("lbfft", "lbft", "ftlb"), _POUND * 0.3048),
+        "ozin": _POUND / 16 * 0.0254,
+    },
+    "force": {"n": 1.0, "mn": 1e-3, "kn": 1e3, "kgf": 9.80665, "lbf": _POUND},
+    "electrical": {"v": 1.0, "mv": 1e-3, "a": 1.0, "ma": 1e-3},
 }
 PIXELS = ("px", "pixel", "pixels")
 _KNOWN = {*PIXELS, *(unit for units in UNITS.values() for unit in units)}
+# At the end of a name, as in x_a, these tell points apart.
+_LABELS = {"n", "v", "a", "ma"}
 
 
 def unit_key(text: str) -> str:
     """Spell a unit as ``UNITS`` does."""
-    text = re.sub(r"[\s^*]", "", text.casefold()).replace("²", "2")
+    text = re.sub(r"[\s^*]|(?<=[a-z])[·⋅.-](?=[a-z])", "", text.casefold()).replace("²", "2")
     return text.replace("sec/sec", "s2").replace("s/s", "s2").replace("sec2", "s2")
 
 
@@ -51,6 +65,6 @@ def split_unit(label: str) -> tuple[str, str | None]:
     if match := re.fullmatch(r"(.+?)\s*[(\[](.+)[)\]]", label):
         return match[1], unit_key(match[2])
     for gap in re.finditer(r"(?<=.)(?: in |[\s_/,]+)", label):
-        if is_unit(unit := label[gap.end() :]):
+        if is_unit(unit := label[gap.end() :]) and unit.removesuffix("/s") not in _LABELS:
             return label[: gap.start()], unit_key(unit)
     return label, None

@@ -44,6 +44,36 @@ def test_the_film_is_its_markers_angles_on_exact_rods(shared_data):
     assert data["time"][500] == 1.0
 
 
+def test_the_driven_pendulum_is_its_encoders_angles_and_torques(shared_data):
+    data = pc.datasets.driven_double_pendulum()
+    assert data.sizes["trajectory"] == 8 and "velocity" not in data
+    raw = np.genfromtxt(
+        shared_data / "driven_double_pendulum/154548.csv", delimiter=",", names=True
+    )
+    run = data.sel(trajectory="154548").isel(frame=slice(len(raw)))
+    upper, lower = raw["pos_meas1"], raw["pos_meas1"] + raw["pos_meas2"]
+    np.testing.assert_allclose(run["time"], raw["time"])
+    np.testing.assert_allclose(run["position"][:, 0, 1], -0.2 * np.cos(upper), atol=1e-12)
+    tip = 0.2 * np.sin(upper) + 0.3 * np.sin(lower)
+    np.testing.assert_allclose(run["position"][:, 1, 0], tip, atol=1e-12)
+    np.testing.assert_allclose(run["input"].T, [raw["tau_meas1"], raw["tau_meas2"]])
+
+    run = pc.datasets.driven_double_pendulum(154548, torque="commanded", velocities=True)
+    np.testing.assert_allclose(run["input"][0].T, [raw["tau_con1"], raw["tau_con2"]])
+    rates = raw["vel_meas1"], raw["vel_meas1"] + raw["vel_meas2"]
+    speed = 0.2 * np.cos(upper) * rates[0] + 0.3 * np.cos(lower) * rates[1]
+    np.testing.assert_allclose(run["velocity"][0, :, 1, 0], speed, atol=1e-12)
+
+
+def test_driven_runs_that_share_a_file_name_are_cached_apart(shared_data, host):
+    for run in ("154220", "154548", "154220"):
+        host.body = (shared_data / f"driven_double_pendulum/{run}.csv").read_bytes()
+        pc.datasets.driven_double_pendulum(run)
+    assert [path.split("/sys_id/")[1] for path in host.asked] == [
+        f"20230629/20230629-{run}/trajectory.csv" for run in ("154220", "154548")
+    ]
+
+
 def test_the_sums_of_all_runs_are_the_published_ones(shared_data):
     lines = (shared_data / "filmed_double_pendulum/SHA256SUMS").read_text().splitlines()
     published = dict(line.split()[::-1] for line in lines)
@@ -75,4 +105,8 @@ def test_an_altered_copy_and_an_unknown_run_are_refused(host, tmp_path):
         pc.datasets.filmed_double_pendulum(runs=[2])
     with pytest.raises(ValueError, match="0 to 20"):
         pc.datasets.filmed_double_pendulum(runs=[21])
+    with pytest.raises(ValueError, match="143339"):
+        pc.datasets.driven_double_pendulum(runs=[1])
+    with pytest.raises(ValueError, match="commanded"):
+        pc.datasets.driven_double_pendulum(torque="desired")
     assert not host.asked
