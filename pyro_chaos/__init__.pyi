@@ -16,6 +16,9 @@ from .learning.posterior import Posterior as Posterior
 from .learning.posterior import load as load
 from .loops.scan import scan as scan
 from .mcmc.wrapper.kernel import SOLMC as SOLMC
+from .mechanics.actuators import Force as Force
+from .mechanics.actuators import MovingPivot as MovingPivot
+from .mechanics.actuators import Torque as Torque
 from .mechanics.mechanism import Mechanism as Mechanism
 from .mechanics.systems.henon_heiles import HenonHeiles as HenonHeiles
 from .mechanics.systems.pendulums import CoupledPendulums as CoupledPendulums

@@ -43,6 +43,6 @@ def with_waves(
         # Bounded, so that it cannot run away with itself.
         squared = (v.square().sum((1, 2)).unsqueeze(1) / bodies).clamp(max=25)
         push = steady.mT @ heights + growing.mT @ heights * squared
-        return dynamics.force(position, velocity) + mix(root, push.unflatten(1, (bodies, dim)))
+        return mix(root, push.unflatten(1, (bodies, dim)))
 
-    return Dynamics(dynamics.mechanism, dynamics.mass, force)
+    return dynamics.plus(force)

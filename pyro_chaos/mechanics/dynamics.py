@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .batch import mix, solve
+from .drivetrain import Drivetrain
 from .mechanism import Mechanism
 
 Force = Callable[[Tensor, Tensor], Tensor]
@@ -21,10 +22,15 @@ class Dynamics:
     :param force: From positions and velocities ``(member, body, axis, batch)`` to the same shape.
     """
 
-    def __init__(self, mechanism: Mechanism, mass: Tensor, force: Force) -> None:
+    drivetrain: Drivetrain | None = None
+
+    def __init__(
+        self, mechanism: Mechanism, mass: Tensor, force: Force, drivetrain: Drivetrain | None = None
+    ) -> None:
         self.mechanism = mechanism
         self.mass = mass
         self.force = force
+        self.drivetrain = drivetrain
         # The unchecked inverse lets one singular member fail alone.
         self._inverse = torch.linalg.inv_ex(mass).inverse
 
@@ -37,8 +43,26 @@ class Dynamics:
         if self.mechanism._num_constraints == 0:
             return free
         at = self.mechanism._at(position)
-        multiplier = solve(at.gram(self._inverse), at.apply(free) + at.curvature(velocity))
-        return free - mix(self._inverse, at.transpose(multiplier))
+        gram = at.gram(self._inverse)
+
+        def held(free: Tensor, curvature: Tensor | float = 0.0) -> Tensor:
+            return free - mix(self._inverse, at.transpose(solve(gram, at.apply(free) + curvature)))
+
+        found = held(free, at.curvature(velocity))
+        if self.drivetrain is None:
+            return found
+        position = position.expand_as(found)
+        return self.drivetrain(
+            position, velocity, found, push, lambda force: held(mix(self._inverse, force))
+        )
+
+    def plus(self, extra: Force) -> "Dynamics":
+        """With one more applied force."""
+
+        def force(position: Tensor, velocity: Tensor) -> Tensor:
+            return self.force(position, velocity) + extra(position, velocity)
+
+        return Dynamics(self.mechanism, self.mass, force, self.drivetrain)
 
     def vector_field(self, state: Tensor) -> Tensor:
         """The rate of change of states ``(member, 2, body, axis, batch)``."""
