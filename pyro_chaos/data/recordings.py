@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from ..runtime.caller import warn_user
 
 DIMS = ("trajectory", "frame", "body", "axis")
-#: A variable cannot share its name with a dimension, so that of the inputs is named for their users.
+#: A variable cannot share its name with a dimension, so that of `input` has another.
 INPUT_DIMS = ("trajectory", "frame", "actuator")
 AXES = ["x", "y", "z"]
 

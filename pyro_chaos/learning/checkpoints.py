@@ -38,8 +38,12 @@ def resume(
     if not run.resumable:
         return {}
     params = program.params if program else model._parameterisation
-    identity = settings | {"data": recordings.motion, "held_back": bool(recordings.stretches)}
-    identity |= _signature(params, program.remainder if program else None, recordings.motion)
+    motion = recordings.motion
+    data = {name: x for name, x in vars(motion).items() if x is not None}
+    identity = settings | {"data": data, "held_back": bool(recordings.stretches)}
+    identity |= _signature(params, program.remainder if program else None, motion)
+    if params.actuators:
+        identity["actuators"] = repr(params.actuators.each)
     found = run.checkpoint.found
     if found is None or found["format"] > 1:
         return run.resume(lambda: identity)

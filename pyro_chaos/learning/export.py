@@ -49,7 +49,7 @@ def export_posterior(
     posterior = {name: value.unflatten(0, flat.shape[:2]).numpy() for name, value in values.items()}
     labels = {name: params.labels(name) for name in values}
     dims = {name: label["dims"] for name, label in labels.items() if label}
-    coords = labels.get("friction", {}).get("coords", {})
+    coords = {k: x for label in labels.values() for k, x in label.get("coords", {}).items()}
 
     mean, sd, _ = predictive(filter_of(params, params.has_network(values)), values, windows)
     for kind, name in enumerate(_SITES[: windows.seen.shape[2]]):
@@ -64,6 +64,12 @@ def export_posterior(
                 _labelled(name, array, windows), windows.seen[:, :, kind].numpy()
             )
             groups.setdefault(group, xr.Dataset())[name] = kept
+    if windows.input:
+        knots = "window", "knot", "actuator"
+        time, value = windows.input.time.numpy(), windows.input.value.numpy()
+        groups["constant_data"] = xr.Dataset(
+            {"input": (knots, value), "input_time": (knots[:2], time)}
+        )
     return tree.build(
         {"posterior": posterior, **groups}, dims=dims, coords=coords, attrs=attrs | marks
     )

@@ -125,6 +125,10 @@ def fit(
                     "The paper's preset minimises an absolute error, and so has no use for priors "
                     "or conditions. Leave out those, or the preset."
                 )
+            if learned._actuators:
+                raise ValueError(
+                    "The paper's preset has no inputs. Leave it out for a driven model."
+                )
             return fit_paper(learned, data, guide=guide, seed=seed, groups=groups)
         guide = _checked_guide(model, guide, kernel)
         return _fit_least_squares(whole, data, guide, counts, groups, seed, recalibrate_forecasts)

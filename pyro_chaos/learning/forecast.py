@@ -6,11 +6,14 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from ..data.recordings import as_floats
+from ..mechanics.inputs import Inputs
 from ..mechanics.manifold import check_fit, project
 from ..models.learned.history import last_frames
 from ..models.learned.parameterisation import Parameterisation, Values
 from ..models.learned.process_noise import Noise
-from ..models.motion import Motion
+from ..models.motion import Motion, check_inputs
+from ..models.windows import LONGEST_DELAY
 from ..results.forecasts import as_dataset, check_size, checked_horizon, labels
 from ..runtime.devices import CPU
 from .futures import Futures
@@ -23,21 +26,59 @@ def forecast(
     futures: Futures,
     history: xr.Dataset,
     horizon: ArrayLike,
+    input: ArrayLike | None,
     observation_noise: bool,
     device: torch.device,
 ) -> xr.Dataset:
     """Follow each draw from each history, with torch's global generator."""
     params, count = futures.params, len(futures.draws.values["noise"])
     check_frames(history, "history")
-    motion = Motion.read(history, params.mechanism, "history")
+    motion = Motion.read(history, params.mechanism, "history", params.num_inputs)
     ahead = checked_horizon(horizon, params.scales.time)
     check_size((2, count, len(motion.time), len(ahead), *params.scales.centre.shape), 1.5)
     check_fit(params.mechanism, motion.complete_positions(), "history", params.scales.noise)
     past, now = last_frames(motion, params)
     past, times = futures.of_runs(past, history), (past.time[:, -1], now, ahead)
+    since = past.time[:, -1] - LONGEST_DELAY * params.scales.time
+    before = motion.input.between(torch.arange(len(now)), since, now) if motion.input else None
+    inputs = future_inputs(params, input, before, *times)
     start, past = futures.starts(past)
-    found = forecast_from(futures, start, past.levels, *times, observation_noise, device)
+    found = forecast_from(futures, start, past.levels, *times, inputs, observation_noise, device)
     return found.assign_coords(labels(history))
+
+
+def future_inputs(
+    params: Parameterisation,
+    given: ArrayLike | None,
+    before: Inputs | None,
+    began: Tensor,
+    now: Tensor,
+    ahead: np.ndarray,
+) -> Inputs | None:
+    """The user's inputs, after those of the history, in seconds since the starts ``began``."""
+    if given is None:
+        check_inputs(0, params.num_inputs, "The forecast")
+        return None
+    if isinstance(given, xr.DataArray) and "actuator" in given.dims:
+        given = given.transpose("trajectory", ..., "actuator", missing_dims="ignore")
+    value = as_floats(given, "input")
+    value = value[:, None] if value.ndim == 1 and params.num_inputs < 2 else np.atleast_1d(value)
+    shape = len(now), len(ahead), params.num_inputs
+    if not params.actuators:
+        check_inputs(1, 0, "The forecast")
+    if value.shape not in (shape, shape[1:], (1, *shape[1:])):
+        raise ValueError(
+            f"input has the shape {np.shape(given)}, but must be (trajectory, horizon, actuator) = "
+            f"{shape}, or {shape[1:]} for all alike. Its k-th row acts until the k-th horizon."
+        )
+    if not np.isfinite(value).all():
+        raise ValueError(
+            f"input has a gap at {np.argwhere(~np.isfinite(value))[0].tolist()}. Give a finite "
+            "number for every horizon, and zero where an actuator is off."
+        )
+    time = (now - began)[:, None] + torch.tensor(np.append(0.0, ahead[:-1]))
+    future = Inputs(time, torch.tensor(value.copy()).expand(shape))
+    return before.since(began).then(future) if before else future
 
 
 def forecast_from(
@@ -47,6 +88,7 @@ def forecast_from(
     began: Tensor,
     now: Tensor,
     ahead: np.ndarray,
+    inputs: Inputs | None,
     observation_noise: bool,
     device: torch.device = CPU,
 ) -> xr.Dataset:
@@ -54,7 +96,7 @@ def forecast_from(
     params = futures.params
     check_size(shape := (2, *start.shape[:2], len(ahead), *params.scales.centre.shape), 1.5)
     result, times = np.empty(shape), torch.tensor(ahead) + (now - began).unsqueeze(-1)
-    for part, path in futures.paths(start, times, device):
+    for part, path in futures.paths(start, times, device, inputs):
         if observation_noise or params.outputs_variance:
             values = {name: x[part] for name, x in futures.draws.values.items()}
             path = _measured(params, values, path, level)

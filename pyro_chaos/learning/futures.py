@@ -10,6 +10,7 @@ import xarray as xr
 from torch import Tensor
 
 from ..mechanics.discrepancy import draw_waves
+from ..mechanics.inputs import Inputs
 from ..models.learned.camera import NEW
 from ..models.learned.filtering.passes import filter_of
 from ..models.learned.history import Draws, History
@@ -86,15 +87,20 @@ class Futures:
         return history.states(last=True)[:, :, 0], history.windows
 
     def paths(
-        self, start: Tensor, times: Tensor, device: torch.device
+        self, start: Tensor, times: Tensor, device: torch.device, input: Inputs | None = None
     ) -> Iterator[tuple[slice, Tensor]]:
-        """Some draws at a time, with their paths ``(draw, path, time, 2, body, axis)``."""
+        """Some draws at a time, with their paths ``(draw, path, time, 2, body, axis)``.
+
+        :param input: Each path's, if the model is driven. All times count from the start.
+        """
         params, span = self.params, float(times.max())
-        length = start[0].numel() * (times.shape[1] + 8 * span / params.scales.time)
+        jumps = 8 * span / params.scales.time + (input.value[0].numel() if input else 0)
+        length = start[0].numel() * (times.shape[1] + jumps)
         size = max(int((_BATCH if device == CPU else _GPU_BATCH) / length), 1)
         noise, seeds = Noise.of(self.draws.values, params), torch.randint(2**62, (len(start),))
         if self._repeat(start, noise):
-            each = self[torch.arange(self._members)].paths(start[: self._members], times, device)
+            members = torch.arange(self._members)
+            each = self[members].paths(start[members], times, device, input)
             once, member = torch.cat([x for _, x in each]), torch.arange(len(start)) % self._members
             for first in range(0, len(start), size):
                 yield slice(first, first + size), once[member[first : first + size]]
@@ -105,7 +111,8 @@ class Futures:
             spacing, shocks = kicks(params, noise, seeds[part], span, start.shape[1])
             bodies, dim = params.scales.centre.shape
             waves = self._waves and draw_waves(len(shocks), bodies, dim, *self._waves)
-            given = values, start[part], times, (spacing, shocks), waves
+            driven = (input, params.delays(values)) if input else None
+            given = values, start[part], times, (spacing, shocks), waves, driven
             yield part, self.shown(self._follow(*given, device), self._runs, part)
 
     def _repeat(self, start: Tensor, noise: Noise) -> bool:

@@ -87,6 +87,7 @@ class Posterior:
         history: xr.Dataset,
         horizon: ArrayLike,
         *,
+        input: ArrayLike | None = None,
         num_samples: int = 200,
         observation_noise: bool = False,
         seed: int = 0,
@@ -100,12 +101,16 @@ class Posterior:
         :param history: Recorded motion that ends where the forecast starts. One frame with
             velocities is taken as exact. From more frames the state is estimated.
         :param horizon: Increasing seconds after each history's last frame.
+        :param input: For a driven model, ``(trajectory, horizon, actuator)``, or ``(horizon,
+            actuator)`` for all alike. The k-th acts over the interval that ends at the k-th
+            horizon. The first takes the place of that in the history's last frame.
         :param observation_noise: Whether to predict measurements, not states.
         :param device: ``"cuda"`` follows the paths on a GPU.
         :return: ``position`` and ``velocity``, ``(draw, trajectory, horizon, body, axis)``.
         """
         with self._futures(num_samples, seed) as futures:
-            result = forecast(futures, history, horizon, observation_noise, checked_device(device))
+            place = checked_device(device)
+            result = forecast(futures, history, horizon, input, observation_noise, place)
         return result.assign_attrs(self._attrs(), observation_noise=int(observation_noise))
 
     def smooth(self, data: xr.Dataset, *, num_samples: int = 200, seed: int = 0) -> xr.Dataset:
@@ -123,7 +128,7 @@ class Posterior:
 
     def tracker(self, *, noise: float | None = None) -> Tracker:
         """A filter for frames that arrive one by one: ``update(time, position)``, and then
-        ``forecast(horizon)``.
+        ``forecast(horizon)``. For a driven model both take ``input``.
 
         :param noise: The sd of their positions in metres, if it is not that of the training data.
         """
@@ -150,10 +155,10 @@ class Posterior:
     ) -> pd.DataFrame:
         """The mean, sd, 5% and 95% points and unit of the masses, friction, noise and gravity.
 
-        Masses are in kg if the potential is known or they have a prior, and otherwise relative to
-        ``mass[0, 0]``. ``g`` is given if the learned force is a uniform field. Where every body is
-        on a pivot's rod, as in a single pendulum, it takes the bodies for point masses. Process
-        noise that the fit switched off has no rows.
+        Masses are in kg if a potential, a force or a torque is known, or if they have a prior, and
+        otherwise relative to ``mass[0, 0]``. ``g`` is given if the learned force is a uniform
+        field. Where every body is on a pivot's rod, as in a single pendulum, it takes the bodies
+        for point masses. Process noise that the fit switched off has no rows.
 
         :param mass: One body's mass in kg, such as ``{1: 0.25}`` for ``mass[1, 1]``, which puts
             the other masses and the friction in kg too.

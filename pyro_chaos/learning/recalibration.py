@@ -118,11 +118,12 @@ def _errors(params: Parameterisation, posterior: Mixture, past: Windows, future:
     """``(4, point)``: the errors, and their variances from what no factor changes, from the start,
     and from the weights and the process noise."""
     centres, times = posterior.loc[:_DRAWS], future.time[:, 1:] - past.time[:, -1:]
+    input = future.input.since(past.time[:, -1]) if future.input else None
 
     def paths(draws: Tensor, *spread: float) -> tuple[Tensor, Windows]:
         futures = Futures(params, draws, posterior.loc, spread)
         start, ready = futures.starts(past)
-        return torch.cat([path for _, path in futures.paths(start, times, CPU)]), ready
+        return torch.cat([path for _, path in futures.paths(start, times, CPU, input)]), ready
 
     (central, past), own = paths(centres, 0, 0), torch.arange(_DRAWS) % len(centres)
     of_start, scalable = (

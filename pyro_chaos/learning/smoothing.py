@@ -22,7 +22,7 @@ def smooth(futures: Futures, data: xr.Dataset) -> xr.Dataset:
     params, values = futures.params, futures.draws.values
     mechanism, scales, count = params.mechanism, params.scales, len(values["noise"])
     check_frames(data, "data")
-    motion = Motion.read(data, mechanism, "data")
+    motion = Motion.read(data, mechanism, "data", params.num_inputs)
     check_fit(mechanism, motion.complete_positions(), "data", scales.noise)
     runs = motion.runs(motion.seen, longest_gap=MEMORY * scales.time)
     runs = [(row, np.arange(frames[0], frames[-1] + 1)) for row, frames in runs]

@@ -12,7 +12,7 @@ from ..mechanics.batch import batch_last
 from ..mechanics.friction import LAWS
 from ..mechanics.manifold import tangents
 from ..models.chnn.hamiltonian import Hamiltonian
-from ..models.learned.parameterisation import Parameterisation, Values
+from ..models.learned.parameterisation import DELAY, Parameterisation, Values
 from ..models.learned.process_noise import GROWTH, SIZE, TIME
 from ..models.windows import Windows
 
@@ -29,7 +29,7 @@ _UNITS = {
     **dict.fromkeys((SIZE, GROWTH, "g"), "m/s²"),
     **dict.fromkeys(("tilt", "camera.roll", "marker.angle"), "rad"),
     "velocity_noise": "m/s",
-    TIME: "s",
+    **dict.fromkeys((TIME, DELAY), "s"),
 }
 # After the unit of mass, for each law: of a force on a body, and of a torque at a joint.
 _ON_BODY, _AT_JOINT = (" m/s²", "/s", "/m"), (" m²/s²", " m²/s", " m²")
@@ -65,7 +65,7 @@ def _per_mass(params: Parameterisation) -> dict[str, str]:
     for k, channel in enumerate(params.friction.channels if params.friction else []):
         for law, rest in zip(LAWS, _ON_BODY if k in bodies else _AT_JOINT, strict=True):
             found[f"{law} friction, {channel}"] = rest
-    return found
+    return found | {f"rotor inertia, {name}": " m²" for name in params.drives.rotors}
 
 
 def _kilograms(params: Parameterisation, values: Values, mass: Mapping[int, float]) -> Tensor:
@@ -73,7 +73,7 @@ def _kilograms(params: Parameterisation, values: Values, mass: Mapping[int, floa
     if not isinstance(params, Hamiltonian) or params.scales.unit_mass is not None:
         raise ValueError(
             "mass= puts a CHNN's relative masses in kg, but this model has none: it has no masses, "
-            "or a known potential or a prior has put them in kg already. Leave mass out."
+            "or a known force or a prior has put them in kg already. Leave mass out."
         )
     bodies = params.mechanism.num_bodies
     ((body, kg),) = mass.items() if isinstance(mass, Mapping) and len(mass) == 1 else [(-1, 0)]
@@ -108,7 +108,10 @@ def _gravity(params: Parameterisation, values: Values, windows: Windows) -> Valu
             return {}
         fields.append(field.reshape(-1, *position.shape[1:]))
     pivoted = {body for body, *_ in mechanism.pivots}
-    bodies = sorted(set(range(mechanism.num_bodies)) - pivoted or pivoted)
+    # A slider takes the part of its body's weight that is across it.
+    free = set(range(mechanism.num_bodies)) - {body for body, *_ in mechanism.sliders}
+    if not (bodies := sorted(free - pivoted or pivoted)):
+        return {}
     pull = torch.cat(fields)[:, bodies].sum(1) / params.mass(values)[:, bodies].sum((1, 2))[:, None]
     # Each draw's own length would be too large on average, and never near 0.
     rows = {"g": pull @ torch.nn.functional.normalize(pull.mean(0), dim=0)}

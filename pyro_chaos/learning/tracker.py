@@ -21,6 +21,7 @@ from torch.nn.functional import pad
 from ..data.recordings import as_floats
 from ..density.model import torch_seed
 from ..loops.stepper import Stepper
+from ..mechanics.inputs import held
 from ..mechanics.manifold import check_fit, project
 from ..models.learned.camera import NEW, View
 from ..models.learned.filtering import kalman
@@ -29,11 +30,13 @@ from ..models.learned.history import MEMORY, drawn
 from ..models.learned.process_noise import Noise
 from ..models.motion import Motion
 from ..models.windows import gather, guessable
+from ..native.torch_internals import map_leaves
 from ..results.forecasts import checked_horizon
 from ..runtime.caller import warn_user
 from ..runtime.limits import check_count
-from .forecast import MAX_SAMPLES, forecast_from
+from .forecast import MAX_SAMPLES, forecast_from, future_inputs
 from .futures import Futures
+from .input_log import InputLog
 
 #: Of the dynamics. More slow each update, and with fewer a forecast's tails would be coarse.
 DRAWS = 50
@@ -81,6 +84,9 @@ class Tracker:
         fresh = kalman.chart(found.flow, project(self._params.mechanism, state[None], 30))
         one = torch.ones(1, dtype=torch.float64)
         row = Rows(one > 0, fresh, 0 * one, fresh[0], one, one * math.nan)
+        self._inputs = InputLog(self._params, values)
+        if self._params.actuators:
+            row = row._replace(input=held(one.new_zeros(1, self._params.num_inputs)))
         shifts = one.new_zeros(1, 3 * self._params.mechanism.degrees_of_freedom, DRAWS)
         carry = found.carry((theta, model), row), shifts
         self._stepper = Stepper(partial(self._step, thetas), carry, row)
@@ -91,11 +97,18 @@ class Tracker:
         self._glitches, self._warned = deque[float](maxlen=_RECENT), False
 
     def update(
-        self, time: float, position: ArrayLike, *, velocity: ArrayLike | None = None
+        self,
+        time: float,
+        position: ArrayLike,
+        input: ArrayLike | None = None,
+        *,
+        velocity: ArrayLike | None = None,
     ) -> Estimate:
         """Move on to ``time``, and take in a frame. After an error, nothing has changed.
 
         :param position: ``(body, axis)``, with NaN for what was not seen; so is ``velocity``.
+        :param input: For a driven model, one number for each actuator, which acts from now until
+            the next frame. If it depends on the result, give it to :meth:`set_input` afterwards.
         :return: Its ``position``, ``velocity``, ``position_sd``, ``velocity_sd`` and ``glitch``.
             They are NaN until the frames fix a state, and again after a gap of several swings.
         """
@@ -107,14 +120,17 @@ class Tracker:
                 f"time is {time:.9g}, but the tracker is at {self._time:.9g}. Give it finite times "
                 "that increase. This frame was not used."
             )
+        input = self._inputs.checked(input)
+        self._inputs.check_given(self._time)
         shows, stale = not np.isnan(frame[0]).all(), MEMORY * self._params.scales.time
         if time - self._shown > stale or not (self._started or self._first):
             found = self._start([(time, frame)] * shows)
         elif shows and (len(self._first) < _FIRST or not self._started):
             found = self._start([*self._first[1 - _FIRST :], (time, frame)])
         else:
-            found = self._advance(time - self._time, frame) if self._started else None
+            found = self._advance(self._time, time, frame) if self._started else None
         self._time, self._shown = time, time if shows else self._shown
+        self._inputs.add(time, input)
         if found is None or not np.isfinite(found[0]).all():
             self._first, self._started = self._first if found is None else [], False
             (x, v), (x_sd, v_sd) = self._nothing.copy(), self._nothing.copy()
@@ -123,10 +139,17 @@ class Tracker:
         self._watch([float(glitch)] * shows)
         return Estimate(time, x, v, x_sd, v_sd, float(glitch))
 
+    def set_input(self, input: ArrayLike) -> None:
+        """Give the last frame its input, or replace that which it had."""
+        if self._time == -math.inf:
+            raise ValueError("The tracker has no frame yet for this input. Call update first.")
+        self._inputs.add(self._time, self._inputs.checked(input))
+
     def forecast(
         self,
         horizon: ArrayLike,
         *,
+        input: ArrayLike | None = None,
         num_samples: int = 200,
         observation_noise: bool = False,
         seed: int = 0,
@@ -145,7 +168,9 @@ class Tracker:
             move = shifts[..., which] + futures.draws.spread * belief.root @ shocks
             start = drawn(self._filter.flow, belief, move).transpose(0, 1)
             level, now = start.new_tensor([self._level]), start.new_tensor([self._time])
-            found = forecast_from(futures[which], start, level, now, now, ahead, observation_noise)
+            times = now, now, ahead
+            inputs = future_inputs(self._params, input, self._inputs.inputs(), *times)
+            found = forecast_from(futures[which], start, level, *times, inputs, observation_noise)
         return found.assign_attrs(self._attrs, observation_noise=int(observation_noise))
 
     def _start(self, frames: list[tuple[float, np.ndarray]]) -> list[np.ndarray] | None:
@@ -161,17 +186,20 @@ class Tracker:
                 self._fresh = [x.numpy() for x in kalman.chart(self._filter.flow, windows.guess)]
                 used = windows.recorded if self._views else windows.target
                 seen = used.where(windows.seen, torch.nan)[0].numpy()
-                for k, interval in enumerate(np.diff(windows.time[0], prepend=frames[0][0])):
-                    found = self._advance(interval, seen[k], first=k == 0)
+                for k, (time, _) in enumerate(frames):
+                    found = self._advance(frames[max(k - 1, 0)][0], time, seen[k], first=k == 0)
         self._first, self._started = frames, found is not None
         return found
 
-    def _advance(self, interval: float, frame: np.ndarray, first: bool = False) -> list[np.ndarray]:
-        pieces = max(math.ceil(interval / (_LONGEST * self._params.scales.time)), 1)
-        for each in [self._nothing] * (pieces - 1) + [frame]:
+    def _advance(
+        self, begin: float, end: float, frame: np.ndarray, first: bool = False
+    ) -> list[np.ndarray]:
+        pieces = max(math.ceil((end - begin) / (_LONGEST * self._params.scales.time)), 1)
+        frames, interval = [self._nothing] * (pieces - 1) + [frame], (end - begin) / pieces
+        for each, input in zip(frames, self._inputs.moments(begin, end, pieces), strict=True):
             flat = (each * self._units).reshape(2, -1)
             found = self._stepper(
-                first, *self._fresh, interval / pieces, flat, self._level, math.nan
+                first, *self._fresh, interval, flat, self._level, math.nan, *input
             )
         return found
 
@@ -179,12 +207,11 @@ class Tracker:
         flow, camera = self._filter.flow, self._params.camera
         row = row._replace(view=self._views[0]) if camera else row
         inner, (prediction, belief, innovation) = self._filter.step(carry[0], row)
-        each = (
-            x.expand(len(thetas), *x.shape[1:])
-            for x in (prediction.start, row.interval, inner[2].sd)
+        start, interval, noise, input = map_leaves(
+            lambda x: x.expand(len(thetas), *x.shape[1:]),
+            (prediction.start, row.interval, inner[2].sd, row.input),
         )
-        start, interval, noise = each
-        ends = flow.advance(start, interval, thetas, noise, None)[0]
+        ends = flow.advance(start, interval, thetas, noise, None, input)[0]
         pushed = ((ends[1:] - ends[0]) @ belief.basis[0].T).flatten(1).T
         shifts = prediction.transition @ carry[1].where(~row.first, 0)
         shifts = shifts + pad(pushed, (0, 0, 0, belief.basis.shape[1]))

@@ -33,6 +33,10 @@ class Inputs:
         index = runs[:, None], (first + torch.arange(1 + int((last - first).max()))).minimum(last)
         return Inputs(self.time[index], self.value[index])
 
+    def since(self, origin: Tensor) -> "Inputs":
+        """With each run's times counted from its ``origin``."""
+        return Inputs(self.time - origin[:, None], self.value)
+
     def then(self, later: "Inputs") -> "Inputs":
         """These until the first time of ``later``, and those from then on."""
         past = self.time < later.time[:, :1]
@@ -51,7 +55,7 @@ class Inputs:
         :return: ``(run, frame, 2, 2, input)``: a + b × delay near this delay, as (a, b), of the
             line's mean and of its rise over the interval.
         """
-        time, value = (self.time - clock[:, :1]).contiguous(), self.value
+        time, value = self.since(clock[:, 0]).time, self.value
         clock, step = (clock - clock[:, :1])[..., None], time.diff()[..., None]
         once = pad((value[:, :-1] * step).cumsum(1), (0, 0, 1, 0))
         twice = pad(((once[:, :-1] + once[:, 1:]) * step / 2).cumsum(1), (0, 0, 1, 0))

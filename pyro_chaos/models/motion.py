@@ -10,6 +10,7 @@ import xarray as xr
 from torch import Tensor
 
 from ..data.recordings import as_recordings
+from ..mechanics.inputs import Inputs
 from ..mechanics.manifold import check_shape
 from ..mechanics.mechanism import Mechanism
 
@@ -35,16 +36,23 @@ class Motion:
 
     time: Tensor
     state: Tensor
+    input: Inputs | None = None
 
     @classmethod
-    def read(cls, data: xr.Dataset, mechanism: Mechanism, name: str) -> "Motion":
+    def read(cls, data: xr.Dataset, mechanism: Mechanism, name: str, inputs: int = 0) -> "Motion":
+        """:param inputs: The number of the model's actuators."""
         data = as_recordings(data, name=name)
         check_shape(mechanism, data["position"].shape, name)
         kinds = [
             torch.tensor(data[kind].values) for kind in ("position", "velocity") if kind in data
         ]
         kinds = [kind for kind in kinds if kind.isfinite().any()]
-        return cls(torch.tensor(data["time"].values), torch.stack(kinds, 2))
+        time = torch.tensor(data["time"].values)
+        # A single frame has no interval for an input to act in.
+        if "input" in data or time.shape[1] > 1:
+            check_inputs(data.sizes["actuator"] if "input" in data else 0, inputs, name)
+        input = _held(time, torch.tensor(data["input"].values)) if "input" in data else None
+        return cls(time, torch.stack(kinds, 2), input)
 
     @property
     def position(self) -> Tensor:
@@ -136,6 +144,30 @@ class Motion:
                     if len(shown := np.flatnonzero(seen[row, frames])) >= least:
                         windows.append((row, frames[shown[0] : shown[-1] + 1]))
         return windows
+
+
+def check_inputs(given: int, needed: int, name: str) -> None:
+    """Refuse any number of inputs but one for each actuator."""
+    if given and not needed:
+        raise ValueError(
+            f"{name} has inputs, but the model has no actuator for them to act through. Give it "
+            "some, as in pc.CHNN(mechanism, actuators=[pc.Torque(joint=0)]), or leave the inputs "
+            "out, as .drop_vars('input') does."
+        )
+    if given != needed:
+        raise ValueError(
+            f"{name} has {given or 'no'} input{'s' * (given != 1)}, but the model has {needed} "
+            f"actuator{'s' * (needed != 1)}. Give input= with one column for each, in their order, "
+            "and zeros where one was off."
+        )
+
+
+def _held(time: Tensor, value: Tensor) -> Inputs:
+    """What is missing, at a run's last frame and in its padding, repeats what came before."""
+    known = value.isfinite() & time.isfinite()[..., None]
+    latest = (known * torch.arange(time.shape[1])[:, None]).cummax(1).values
+    clock = time.nan_to_num(-math.inf).cummax(1).values
+    return Inputs(clock, value.gather(1, latest).nan_to_num(0.0))
 
 
 def evenly(size: int, limit: int) -> Tensor:

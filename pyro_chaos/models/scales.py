@@ -20,7 +20,7 @@ class Estimate:
     """M a = field + known × the known force + friction + the sources', with ``mass[0, 0]`` = 1.
 
     :param field: The uniform force, ``(body, axis)``.
-    :param known: One over the first body's mass in kg, if a potential is known.
+    :param known: One over the first body's mass in kg, if a force is known in newtons.
     :param friction: ``(channel, law)``, if asked for. A coefficient may be negative.
     :param misfit: What most intervals leave unexplained, as a share of the typical acceleration.
     """
@@ -42,8 +42,8 @@ class Scales:
     :param noise: A first estimate of the positions' noise, too high if frames are far apart.
     :param velocity_ratio: The velocities' noise over the positions', in 1/s.
     :param on_constraints: Whether the frames satisfy the constraints, as those from angles do.
-    :param unit_mass: The expected mass in kg, if a known potential gives one.
-    :param mean_force: That potential's mean force in newtons, ``(body, axis)``.
+    :param unit_mass: The expected mass in kg, if a known force gives one.
+    :param mean_force: If so, a known potential's mean force in newtons, ``(body, axis)``.
     :param process_noise: False in a model that was saved in format 1, and so lacks those latents.
     :param velocity_noise: Whether velocities were recorded, so that their noise is a latent.
     :param estimate: A CHNN's first, by regression, with the point sources that it has.

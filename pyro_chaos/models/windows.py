@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..mechanics.inputs import Inputs
 from ..mechanics.manifold import project
 from ..mechanics.mechanism import Mechanism
 from .motion import Motion, Stretch, evenly
@@ -15,6 +16,8 @@ from .scales import Scales
 # A window's length in time scales, and in frames. A shorter one spends more of its frames on
 # finding its state, and longer ones are fewer to bootstrap or to subsample.
 _SPAN, _MAX_FRAMES = 5.0, 128
+#: The longest delay of an actuator, in time scales. A window keeps its inputs from so far back.
+LONGEST_DELAY = 2.0
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,6 +32,7 @@ class Windows:
         in a rod's length, and says nothing about the dynamics.
     :param guess: A guess of the state at the first frame, ``(window, 2, body, axis)``.
     :param level: Each window's measurement noise over the model's, if they may differ.
+    :param input: Every input that acts in each window, also those of frames that it skips.
     """
 
     trajectory: Tensor
@@ -38,13 +42,14 @@ class Windows:
     target: Tensor
     guess: Tensor
     level: Tensor | None = None
+    input: Inputs | None = None
 
     def __len__(self) -> int:
         return len(self.time)
 
     def __getitem__(self, index: slice | Tensor) -> "Windows":
-        parts = (getattr(self, field.name) for field in fields(self))
-        return Windows(*(part[index] for part in parts if part is not None))
+        parts = {field.name: getattr(self, field.name) for field in fields(self)}
+        return replace(self, **{name: x[index] for name, x in parts.items() if x is not None})
 
     def __repr__(self) -> str:
         return f"<{len(self)} windows of up to {self.num_frames} frames>"
@@ -120,7 +125,10 @@ def gather(
     known = seen | inferred
     guess = project(mechanism, _guess(time, hung.where(inferred, target), known, scales), 12)
     guess = guess.where(_enough(known).all((1, 2))[:, None, None, None], math.nan)
-    return Windows(trajectory, time, recorded.where(seen, 0.0), seen, target, guess)
+    reach = LONGEST_DELAY * scales.time
+    acting = trajectory, time[:, 0] - reach, time[:, -1] + reach
+    input = motion.input.between(*acting) if motion.input else None
+    return Windows(trajectory, time, recorded.where(seen, 0.0), seen, target, guess, input=input)
 
 
 def guessable(windows: Windows) -> Tensor:

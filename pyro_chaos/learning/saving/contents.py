@@ -1,6 +1,7 @@
 """What defines a posterior, as plain values and arrays. ``docs/saving.md`` has the format."""
 
 import os
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from pyro.distributions import MultivariateNormal
 from torch import Tensor
 
 from ...guides.mixture import Mixture
+from ...mechanics.actuators import KINDS
 from ...mechanics.mechanism import Mechanism
 from ...models.baselines.chnn_ou.model import CHNNOU
 from ...models.baselines.hnn import HNN
@@ -46,6 +48,8 @@ _DIMS = {
     "windows_seen": _FRAMES,
     "windows_target": _FRAMES,
     "windows_guess": ("window", "state", "body", "axis"),
+    "windows_input_time": ("window", "knot"),
+    "windows_input_value": ("window", "knot", "actuator"),
     "probe_position": ("probe", "body", "axis"),
     "probe_potential": ("probe", "coordinate"),
     "probe_constraint": ("probe", "equation"),
@@ -96,12 +100,15 @@ def write(path: str | os.PathLike, contents: Contents) -> None:
     mechanism, settings = model.mechanism, dict(model._settings)
     if "priors" in settings:
         settings["priors"] = to_plain(settings["priors"])
+    if "actuators" in settings:
+        settings["actuators"] = [[type(x).__name__, asdict(x)] for x in settings["actuators"]]
+    parts = "num_bodies", "dim", "rods", "pivots", "sliders"
     own = {"potential": settings.pop("potential", None), "constraint": mechanism.constraint}
     own = {kind: function for kind, function in own.items() if function is not None}
     header = {
         "model": type(model).__name__,
         "settings": settings,
-        "mechanism": {k: getattr(mechanism, k) for k in ("num_bodies", "dim", "rods", "pivots")},
+        "mechanism": {k: getattr(mechanism, k) for k in parts},
         "functions": {kind: name_of(function) for kind, function in own.items()},
         "sites": _sites_of(params),
         "guide": guide is not None,
@@ -157,6 +164,8 @@ def _assemble(
     mechanism = Mechanism(**header["mechanism"], constraint=constraint)
     known: dict[str, Any] = {} if potential is None else {"potential": potential}
     known["priors"] = from_plain(header["settings"].get("priors", {}))
+    if actuators := header["settings"].get("actuators"):
+        known["actuators"] = [KINDS[kind](**fields) for kind, fields in actuators]
     model = _MODELS[header["model"]](mechanism, **header["settings"] | known)
     model._fix(put_together(Scales, "scales", header["scales"], tensors))
     params, fixed = model._parameterisation, part("fixed_")

@@ -68,6 +68,10 @@ class Balance:
             rows[:, -1] = ((potential[:, 1::2] - potential[:, ::2]) * self._per_energy).T
         return rows
 
+    def along(self, line: Tensor) -> Tensor:
+        """From means and rises ``(interval, 2, input)`` to the nodes' ``(1, input, node)``."""
+        return (line[:, :1] + line[:, 1:] * (_NODES[:, None] - 0.5)).flatten(0, 1).T[None]
+
     def unexplained(self, residual: Tensor) -> tuple[Tensor, Tensor]:
         """Each interval's middle and the direction of its residual, ``(interval, body, axis)``."""
         middle = len(_NODES) // 2
@@ -101,8 +105,9 @@ class Balance:
 
 def intervals(
     motion: Motion, mechanism: Mechanism, scales: Scales, limit: int
-) -> tuple[Tensor, Tensor]:
-    """The paths and durations of at most ``limit`` intervals, spread over the recording."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The paths of at most ``limit`` intervals, spread over the recording, with the trajectory of
+    each, and the times ``(interval, 2)`` at which it begins and ends."""
     present = motion.state.isfinite().flatten(3).all(-1)
     kinds = 2 if motion.has_velocity and 2 * present.all(-1).sum() > present[..., 0].sum() else 1
     rows, frames = present[..., :kinds].all(-1).nonzero().T
@@ -112,7 +117,7 @@ def intervals(
     span = inside + 2 * max(inside, _DEGREE // (2 * kinds))
     span = min(span, int(rows.bincount(minlength=1).max()) - 1)
     if (span + 1) * kinds < 3:
-        return torch.empty(0), torch.empty(0)
+        return torch.empty(0), torch.empty(0), torch.empty(0)
     margin = max(span - inside, 0) // 2
     first = (rows[span:] == rows[:-span]).nonzero()[:: span - 2 * margin]
     chosen = first[evenly(len(first), limit)] + torch.arange(span + 1)
@@ -136,4 +141,4 @@ def intervals(
     )
     path[:, :, :2] = project(mechanism, path[:, :, :2], iterations=2)
     usable = path.isfinite().flatten(1).all(1)
-    return path[usable], ((end - begin) * half)[usable, 0]
+    return path[usable], rows[chosen[usable, 0]], time[usable][:, [margin, -1 - margin]]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributions.transforms import identity_transform
 
+from ...mechanics.actuators import Actuators
 from ...mechanics.batch import batch_last
 from ...mechanics.dynamics import Dynamics
 from ...mechanics.friction import LAWS, Friction
@@ -26,7 +27,8 @@ from ..learned.parameterisation import (
     weights_of,
 )
 from ..scales import Scales
-from .inputs import Inputs, loose_pairs
+from .drives import Drives
+from .features import Features, loose_pairs
 
 WEIGHTS = "potential."
 
@@ -39,6 +41,7 @@ class Hamiltonian(Parameterisation):
     smaller weights, and the fit would slide to no mass, with a field that cancels known gravity.
 
     :param hidden: The network's widths, or None if the known potential is all there is.
+    :param point_masses: Whether a prior makes the bodies so.
     """
 
     weights = WEIGHTS
@@ -51,14 +54,17 @@ class Hamiltonian(Parameterisation):
         hidden: Sequence[int] | None,
         known: Potential | None,
         friction: bool,
+        actuators: Actuators | None = None,
+        point_masses: bool = False,
     ) -> None:
         self._known, self._hidden = known, hidden
-        self.inputs = Inputs(loose_pairs(mechanism)[: None if hidden else 0], scales)
+        self.features = Features(loose_pairs(mechanism)[: None if hidden else 0], scales)
         self._unit_mass, self._mean_force = scales.unit_mass or 1.0, scales.mean_force
         self._force = self._unit_mass * scales.length / scales.time**2
         self.friction = (
             Friction(mechanism, speed=scales.speed, length=scales.length) if friction else None
         )
+        self.actuators, self.drives = actuators, Drives(mechanism, scales, actuators, point_masses)
         if hidden is None:
             self.remedy = "try remainder=True" + ("" if friction else " or friction=True")
         elif not friction:
@@ -73,10 +79,10 @@ class Hamiltonian(Parameterisation):
             priors["mass"] = _mass_prior(mechanism.num_bodies, scales.unit_mass)
         if self.friction is not None:
             priors["friction"] = log_normal(1e-3 * self._force * self.friction.units(), 2.5)
-        priors |= noise_prior(scales)
+        priors |= self.drives.priors() | noise_prior(scales)
         if self._hidden is not None:
-            coordinates = self.inputs.coordinates
-            sizes = weight_scales(coordinates + self.inputs.distances, self._hidden)
+            coordinates = self.features.coordinates
+            sizes = weight_scales(coordinates + self.features.distances, self._hidden)
             sizes["field"] = sizes["field"][:coordinates] * strongest_field(mechanism, scales)
             priors |= weight_priors(WEIGHTS, sizes, amplitude=bool(self._hidden))
         # A source's place and its weights make up for each other along bent valleys.
@@ -91,12 +97,14 @@ class Hamiltonian(Parameterisation):
         return priors
 
     def curved(self) -> tuple[str, ...]:
-        return "friction", *(name + part for name in self._sources for part in ("soft", "centre"))
+        places = (name + part for name in self._sources for part in ("soft", "centre"))
+        return "friction", "rotor", *places
 
     def start(self) -> Values:
         """The regression's estimates. Friction is overstated, since too little could not grow:
         process noise would take its place."""
         values = {"friction": 0.02 * self._force * self.friction.units()} if self.friction else {}
+        values |= self.drives.start()
         if (found := self.scales.estimate) is None:
             return values
         field, first = found.field, self._unit_mass
@@ -117,16 +125,21 @@ class Hamiltonian(Parameterisation):
         for i, channel in enumerate(self.friction.channels if self.friction else []):
             for j, law in enumerate(LAWS):
                 rows[f"{law} friction, {channel}"] = values["friction"][:, i, j]
-        return rows | super().physical(values)
+        return rows | self.drives.physical(values) | super().physical(values)
 
     def labels(self, name: str) -> dict:
         if name == "friction" and self.friction is not None:
             coords = {"channel": self.friction.channels, "law": list(LAWS)}
             return {"dims": tuple(coords), "coords": coords}
-        return {"dims": ("body", "other_body")} if name == "mass" else {}
+        return (
+            {"dims": ("body", "other_body")}
+            if name == "mass"
+            else self.drives.labels(name) or super().labels(name)
+        )
 
     def dynamics(self, values: Values) -> Dynamics:
         network = self._network(values)
+        friction, drivetrain = self.drives.drivetrain(values, self.friction)
 
         def force(position: Tensor, velocity: Tensor) -> Tensor:
             parts = []
@@ -135,13 +148,16 @@ class Hamiltonian(Parameterisation):
             if self._known is not None:
                 parts.append(self._known.force(position))
             if self.friction is not None:
-                parts.append(self.friction.force(values["friction"], position, velocity))
+                parts.append(self.friction.force(friction, position, velocity))
             for name, source in self._sources.items():
                 pull = source.force(weights_of(values, name), position)
                 parts.append(self.mass(values)[:, :1, :1, None] * pull)
             return sum(parts[1:], parts[0])
 
-        return Dynamics(self.mechanism, self.mass(values), force)
+        return Dynamics(self.mechanism, self.mass(values), force, drivetrain)
+
+    def carried(self, values: Values) -> Tensor:
+        return self.drives.carried(values, self.mass(values))
 
     def mass(self, values: Values) -> Tensor:
         return values["mass"] if "mass" in values else super().mass(values)
@@ -149,7 +165,7 @@ class Hamiltonian(Parameterisation):
     def potential(self, values: Values, position: Tensor) -> Tensor:
         energy = position.new_zeros(len(values["noise"]), len(position))
         if (network := self._network(values)) is not None:
-            inputs = self.inputs(batch_last(position)[None]).expand(len(energy), -1, -1)
+            inputs = self.features(batch_last(position)[None]).expand(len(energy), -1, -1)
             energy = self._force * self.scales.length * network(inputs.unsqueeze(2))[:, 0, 0]
             if self._mean_force is not None:
                 work = (self._mean_force * position).sum((-2, -1))
@@ -167,11 +183,14 @@ class Hamiltonian(Parameterisation):
         energy = (velocity * (self.mass(values)[:, None] @ velocity)).sum((2, 3)) / 2
         for member, points in enumerate(position):
             own = {name: x[member : member + 1] for name, x in values.items()}
+            energy[member] += self.drives.rotor_energy(own, points, velocity[member])
             energy[member] += self.potential(own, points)[0] - self.potential(own, origin[None])[0]
         return energy.reshape(state.shape[:-3]) + (self._known.value(origin) if self._known else 0)
 
     def _learned_force(self, network: Network, values: Values, position: Tensor) -> Tensor:
-        force = -self._force * self.inputs.pull(position, network.gradient(self.inputs(position)))
+        force = -self._force * self.features.pull(
+            position, network.gradient(self.features(position))
+        )
         if self._mean_force is None:
             return force
         mean = self._mean_force.unsqueeze(-1)
@@ -185,7 +204,7 @@ class Hamiltonian(Parameterisation):
             return None
         weights = weights_of(values, WEIGHTS)
         # The field is uniform, so it has no part along the distances.
-        field = torch.nn.functional.pad(weights["field"], (0, self.inputs.distances))
+        field = torch.nn.functional.pad(weights["field"], (0, self.features.distances))
         return Network(weights | {"field": field})
 
 

@@ -1,69 +1,80 @@
-"""What a learned potential's network sees: coordinates, and distances between loose parts.
+"""The inputs as known forces, at the expected gains and delays, for a CHNN's first estimate."""
 
-Springs and attractions depend on a distance, which a small network builds poorly from coordinates.
-"""
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-from itertools import combinations
-
-import numpy as np
 import torch
-from scipy.sparse.csgraph import connected_components
 from torch import Tensor
+from torch.distributions import Distribution
 
-from ...mechanics.batch import mix
-from ...mechanics.mechanism import Mechanism
+from ...mechanics.actuators import Actuators
+from ...mechanics.batch import batch_last
+from ...mechanics.inputs import Inputs
+from ..learned.parameterisation import DELAY, GAIN
+from ..learned.priors import median
 from ..scales import Scales
-
-# A distance is √(r² + ε²), which is smooth where two points meet. This is ε over the motion's size.
-_ROUNDING = 0.3
-# Their number grows as the square of the bodies'. Past this there are none.
-_MOST_DISTANCES = 66
+from ..windows import LONGEST_DELAY
+from .balance import Balance
 
 
-def loose_pairs(mechanism: Mechanism) -> Tensor:
-    """``(pair, body)``, a row for the vector between two points that no chain of rods joins.
+@dataclass(frozen=True)
+class KnownInputs:
+    """:param inputs: With the gains."""
 
-    The origin is one more point for the parts that no pivot, slider or constraint holds.
-    """
-    count = mechanism.num_bodies
-    own, joined = np.eye(count), np.zeros((count, count))
-    for a, b, _ in mechanism.rods:
-        joined[a, b] = 1
-    part = connected_components(joined, directed=False)[1]
-    held = {part[body] for body, *_ in mechanism.pivots + mechanism.sliders}
-    rows = [own[a] - own[b] for a, b in combinations(range(count), 2) if part[a] != part[b]]
-    if mechanism.constraint is None:
-        rows += [own[body] for body in range(count) if part[body] not in held]
-    return torch.tensor(np.reshape(rows if len(rows) <= _MOST_DISTANCES else [], (-1, count)))
+    actuators: Actuators
+    inputs: Inputs
+    delay: Tensor
 
+    @classmethod
+    def of(
+        cls,
+        actuators: Actuators,
+        inputs: Inputs,
+        priors: Mapping[str, Distribution],
+        scales: Scales,
+    ) -> "KnownInputs":
+        def expected(name: str, own: Tensor) -> Tensor:
+            found = median(priors, name)
+            # A prior of another shape is refused later, and a gain of 0 would hide the input.
+            usable = found is not None and found.shape in ((), (1,), own.shape)
+            return own if found is None or not usable else found.where(found != 0, own)
 
-class Inputs:
-    """Positions are ``(member, body, axis, batch)``, and inputs ``(member, input, batch)``.
+        gain, delay = expected(GAIN, actuators.gain), expected(DELAY, actuators.delay)
+        if (longest := float(delay.abs().max())) > (limit := LONGEST_DELAY * scales.time):
+            raise ValueError(
+                f"An actuator's delay is {longest:g} s, and the limit for this motion is "
+                f"{limit:.3g} s. Give it in seconds, or shift the recorded inputs by most of it."
+            )
+        if actuators.pushes and not inputs.value.any():
+            raise ValueError(
+                "The inputs are zero throughout data, so it does not show what they do. Record "
+                "some pushes, or leave out the inputs and the actuators."
+            )
+        return cls(actuators, Inputs(inputs.time, gain * inputs.value), delay)
 
-    The coordinates come first. Inputs are in units of the motion's size, and so are derivatives.
-    """
+    def typical_force(self, position: Tensor) -> float:
+        """The rms force in newtons on a body, at configurations ``(frame, body, axis)``."""
+        size = self.inputs.value.flatten(0, 1).square().mean(0).sqrt()
+        each = self.actuators.force(batch_last(position)[None], size.diag()[..., None])
+        return float(each.square().sum((0, 2)).mean().sqrt())
 
-    def __init__(self, pairs: Tensor, scales: Scales) -> None:
-        self._pairs, self._centre, self._length = pairs, scales.centre.unsqueeze(-1), scales.length
-        self.coordinates, self.distances = scales.centre.numel(), len(pairs)
-        # About each one's usual value, which the motion makes longer than that at the centre.
-        self._usual = ((pairs @ scales.centre / scales.length).square().sum(-1, True) + 1).sqrt()
+    def terms(
+        self, balance: Balance, runs: Tensor, clock: Tensor
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The balances' terms for the forces in newtons, and for a moving pivot's pull on each
+        body, whose size is a mass.
 
-    def __call__(self, position: Tensor) -> Tensor:
-        coordinates = ((position - self._centre) / self._length).flatten(1, 2)
-        if not self.distances:
-            return coordinates
-        return torch.cat([coordinates, self._between(position)[1] - self._usual], 1)
-
-    def pull(self, position: Tensor, gradient: Tensor) -> Tensor:
-        """A gradient by the inputs as one by the position."""
-        direct = gradient[:, : self.coordinates].unflatten(1, position.shape[1:3])
-        if not self.distances:
-            return direct
-        vector, distance = self._between(position)
-        weight = gradient[:, self.coordinates :] / distance
-        return direct + mix(self._pairs.mT, vector * weight.unsqueeze(2))
-
-    def _between(self, position: Tensor) -> tuple[Tensor, Tensor]:
-        vector = mix(self._pairs, position) / self._length
-        return vector, (vector.square().sum(2) + _ROUNDING**2).sqrt()
+        :param runs: With ``clock``, the intervals, as from `intervals`.
+        """
+        span = clock[:, 0] - self.delay.max(), clock[:, 1] - self.delay.min()
+        constant, slope = (
+            self.inputs.between(runs, *span).moments(clock, self.delay)[:, 1].unbind(1)
+        )
+        input, position = balance.along(constant + slope * self.delay), balance.position
+        pushing = self.actuators.force(position, input)
+        carried = 10 * torch.eye(position.shape[1]).to(position)
+        shaking = self.actuators.force(position, input, carried) - pushing
+        return (
+            [balance.applied(pushing)] * self.actuators.pushes,
+            [balance.applied(shaking)] * self.actuators.shakes,
+        )

@@ -1,5 +1,6 @@
 """The constrained Hamiltonian neural network, as a Pyro model."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
@@ -8,15 +9,17 @@ from pyro import poutine
 from torch import Tensor
 from torch.distributions import Distribution
 
+from ...mechanics.actuators import Actuator, Actuators
 from ...mechanics.batch import batch_last
 from ...mechanics.constraints import differentiating
-from ...mechanics.mechanism import Mechanism
+from ...mechanics.mechanism import Mechanism, check_mechanism
 from ...mechanics.potential import Potential
 from ..learned.model import LearnedModel
-from ..learned.priors import first_mass
+from ..learned.priors import median
 from ..motion import Motion
 from ..scales import Scales
 from .hamiltonian import Hamiltonian
+from .inputs import KnownInputs
 from .search import estimate
 
 
@@ -27,10 +30,11 @@ class CHNN(LearnedModel):
     :meth:`prepare` cuts from recordings. Each window's state is estimated inside it, so all its
     latents are global:
 
-    - ``mass``, the ``(body, body)`` matrix M. Without a known potential only ratios can be learned,
-      and ``mass[0, 0]`` is 1.
+    - ``mass``, the ``(body, body)`` matrix M. Without a known potential, force or torque, only
+      ratios can be learned, and ``mass[0, 0]`` is 1.
     - ``friction``, ``(channel, law)``, if asked for: dry, viscous and air friction on each body and
       at each joint. It can only remove energy.
+    - ``rotor``, the inertia of the motor at each joint between two rods that a torque drives.
     - ``noise``, the positions' noise in metres.
     - The weights of V, a uniform field plus a network.
 
@@ -41,7 +45,10 @@ class CHNN(LearnedModel):
     :param hidden: The widths of the network's layers. With ``()``, V is a uniform field.
     :param priors: Distributions by site name, in place of the model's own, such as
         ``{"noise": dist.LogNormal(-7.0, 0.5)}``. Each is broadcast to its site's shape. That for
-        ``mass`` is of each body's mass in kg, and makes the bodies point masses.
+        ``mass`` is of each body's mass in kg, and makes the bodies point masses. Priors for
+        ``actuator.gain`` and ``actuator.delay`` make those unknown.
+    :param actuators: A :class:`Torque`, :class:`Force` or :class:`MovingPivot` for each input of
+        the recordings.
     """
 
     _kind: type[Hamiltonian] = Hamiltonian
@@ -55,8 +62,11 @@ class CHNN(LearnedModel):
         remainder: bool = False,
         hidden: Sequence[int] = (16, 16),
         priors: Mapping[str, Distribution] | None = None,
+        actuators: Sequence[Actuator] = (),
     ) -> None:
+        check_mechanism(mechanism)
         friction, remainder = bool(friction), bool(remainder)
+        self._actuators = Actuators(mechanism, actuators) or None
         super().__init__(
             mechanism,
             hidden=hidden,
@@ -64,6 +74,7 @@ class CHNN(LearnedModel):
             potential=potential,
             remainder=remainder,
             priors=priors,
+            **({"actuators": self._actuators.each} if self._actuators else {}),
         )
         if remainder and potential is None:
             raise ValueError("remainder=True corrects a known potential; give one with potential=.")
@@ -73,21 +84,38 @@ class CHNN(LearnedModel):
 
     def _measure(self, motion: Motion) -> Scales:
         scales, motion = super()._measure(motion), motion.hung(self.mechanism)
-        scales = replace(scales, unit_mass=first_mass(self._settings.get("priors", {})))
+        priors, position = self._settings.get("priors", {}), motion.complete_positions(200)
+        if (masses := median(priors, "mass")) is not None and masses.flatten()[0] > 0:
+            scales = replace(scales, unit_mass=float(masses.flatten()[0]))
+        # The forces that are known in newtons give the unit of mass.
+        force = 0 * batch_last(position)
         if self._known is not None:
-            force = _known_force(self._known, motion.complete_positions(200))
-            if size := float(force.square().sum(-2).mean().sqrt()):
-                unit_mass = size * scales.time**2 / scales.length
-                scales = replace(scales, unit_mass=unit_mass, mean_force=force.mean(-1))
-        known = None if scales.mean_force is None else self._known
+            force = _known_force(self._known, position)
+        known, drive = self._known if force.any() else None, None
+        size = float(force.square().sum(-2).mean().sqrt())
+        if self._actuators and motion.input:
+            drive = KnownInputs.of(self._actuators, motion.input, priors, scales)
+            size = math.hypot(size, drive.typical_force(position))
+        if size:
+            unit_mass = size * scales.time**2 / scales.length
+            scales = replace(scales, unit_mass=unit_mass, mean_force=force.mean(-1))
         wanted = {"field": self._hidden is not None, "sources": bool(self._hidden)}
-        friction = self._build(scales).friction
-        found = estimate(motion, self.mechanism, scales, friction=friction, known=known, **wanted)
+        forces: dict = {"friction": self._build(scales).friction, "known": known, "drive": drive}
+        found = estimate(motion, self.mechanism, scales, **forces, **wanted)
+        if drive and found and found.known and found.known > 0:
+            # An input may be far weaker than gravity, and so says little of the masses by itself.
+            scales = replace(scales, unit_mass=1 / found.known)
         return replace(scales, estimate=found)
 
     def _build(self, scales: Scales) -> Hamiltonian:
         return self._kind(
-            self.mechanism, scales, hidden=self._hidden, known=self._known, friction=self._friction
+            self.mechanism,
+            scales,
+            hidden=self._hidden,
+            known=self._known,
+            friction=self._friction,
+            actuators=self._actuators,
+            point_masses="mass" in self._settings.get("priors", {}),
         )
 
 

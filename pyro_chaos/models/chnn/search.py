@@ -18,6 +18,7 @@ from ..learned.parameterisation import strongest_field
 from ..motion import Motion, evenly
 from ..scales import Estimate, Scales
 from .balance import Balance, intervals
+from .inputs import KnownInputs
 from .regression import Fit, Regression, ridge
 
 # The most rows in the regression, places tried for a source, and sources beyond one for each body.
@@ -45,15 +46,19 @@ def estimate(
     *,
     friction: Friction | None = None,
     known: Potential | None = None,
+    drive: KnownInputs | None = None,
     field: bool = True,
     sources: bool = True,
 ) -> Estimate | None:
     """Regress the motion on the forces asked for. None if it has too few frames for that."""
     bodies, dim, rows = mechanism.num_bodies, mechanism.dim, mechanism.degrees_of_freedom + 1
-    path, duration = intervals(motion, mechanism, scales, _ROWS // rows)
+    path, runs, clock = intervals(motion, mechanism, scales, _ROWS // rows)
     if len(path) * (rows - 1) < 2 * bodies * (bodies + dim):
         return None
-    balance, typical = Balance(path, duration, mechanism, scales), scales.speed / scales.time
+    balance, typical = (
+        Balance(path, clock.diff()[:, 0], mechanism, scales),
+        scales.speed / scales.time,
+    )
     position, ends = balance.position, balance.ends
     size = field * typical * strongest_field(mechanism, scales)
     uniform = size * torch.eye(bodies * dim).to(path).view(-1, bodies, dim, 1)
@@ -61,10 +66,13 @@ def estimate(
         balance.applied(uniform.expand(-1, *position.shape[1:]), -(uniform * ends).sum((1, 2)))
     ]
     per_kg = 10 / (scales.unit_mass or 1.0)
+    in_newtons = []
     if known is not None:
-        terms.append(
-            per_kg * balance.applied(known.force(position), known.value(batch_first(ends)))
-        )
+        in_newtons += [balance.applied(known.force(position), known.value(batch_first(ends)))]
+    pushing, shaking = drive.terms(balance, runs, clock) if drive else ([], [])
+    if in_newtons := in_newtons + pushing:
+        terms.append(per_kg * torch.stack(in_newtons).sum(0))
+    terms += shaking
     if friction is not None:
         units = typical * friction.units()
         each = units.flatten().diag().view(-1, *units.shape)
@@ -85,7 +93,7 @@ def estimate(
     return Estimate(
         (mass + mass.T) / (2 * mass[0, 0]),
         size * weights[: bodies * dim].view(bodies, dim),
-        None if known is None else per_kg * float(weights[bodies * dim]),
+        per_kg * float(weights[bodies * dim]) if in_newtons else None,
         None if friction is None else units * weights[-units.numel() :].view_as(units),
         tuple(replace(s, sizes=s.sizes / mass[0, 0]) for s in found),
         misfit,

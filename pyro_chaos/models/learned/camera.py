@@ -82,7 +82,9 @@ class Camera:
             true = mix(linear, position) + shift[..., None], mix(linear, velocity)
             return mix(linear.mT, dynamics.force(*true))
 
-        return Dynamics(self._mechanism, linear.mT @ dynamics.mass @ linear, force)
+        # The joints turn as the declared ones do, so the drivetrain stays as it is.
+        mass = linear.mT @ dynamics.mass @ linear
+        return Dynamics(self._mechanism, mass, force, dynamics.drivetrain)
 
     def true(self, values: dict[str, Tensor], state: Tensor) -> Tensor:
         """The true states for the declared ``(member, ..., 2, body, axis)``."""

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..motion import UNRECORDED, Motion
+from ..motion import UNRECORDED, Motion, evenly
 from ..windows import Windows, gather, guessable
 from .filtering.flow import Flow
 from .filtering.kalman import Belief
@@ -36,7 +36,11 @@ def recent(motion: Motion, rows: list[int], ends: list[int], params: Parameteris
         (frames,) = seen[row, : end + 1].nonzero()
         age = (motion.time[row, end] - motion.time[row, frames]).numpy()
         frames = frames[age <= MEMORY * scales.time]
-        picks.append(frames[:: -math.ceil(len(frames) / _MAX_FRAMES)][::-1])
+        frames = frames[:: -math.ceil(len(frames) / _MAX_FRAMES)][::-1]
+        if motion.input:  # Over a long gap, a straight line would not follow the inputs.
+            empty = frames[0] + np.flatnonzero(~seen[row, frames[0] : frames[-1]])
+            frames = np.union1d(frames, empty[evenly(len(empty), _MAX_FRAMES).numpy()])
+        picks.append(frames)
     return gather(motion, list(zip(rows, picks, strict=True)), params.mechanism, scales)
 
 

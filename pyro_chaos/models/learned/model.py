@@ -14,6 +14,7 @@ from torch.distributions import Distribution
 from torch.distributions.transforms import ExpTransform
 
 from ...data.recordings import AXES
+from ...mechanics.actuators import Actuators
 from ...mechanics.manifold import check_fit
 from ...mechanics.mechanism import Mechanism, check_mechanism
 from ...runtime.caller import warn_user
@@ -40,6 +41,7 @@ class LearnedModel(ABC):
     #: Whether :func:`fit`, given no guide, makes one point estimate.
     _point_by_default = False
     _problem: type[Problem] = Problem
+    _actuators: Actuators | None = None
 
     def __init__(
         self,
@@ -77,7 +79,7 @@ class LearnedModel(ABC):
 
         The first call fixes the model's scales of length, time and noise, and so its priors.
         """
-        motion = Motion.read(data, self.mechanism, "data")
+        motion = Motion.read(data, self.mechanism, "data", len(self._actuators or ()))
         params = self._prepared or self._parameterise(self._measure(motion))
         check_fit(self.mechanism, motion.complete_positions(), "data", params.scales.noise)
         if motion.has_velocity and params.scales.process_noise and not params.scales.velocity_noise:

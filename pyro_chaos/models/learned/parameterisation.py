@@ -13,12 +13,15 @@ from torch.distributions import Distribution
 from torch.distributions.transforms import ExpTransform, Transform, identity_transform
 
 from ...density.flat import split
+from ...mechanics.actuators import Actuators
 from ...mechanics.dynamics import Dynamics
 from ...mechanics.mechanism import Mechanism
 from ..scales import Scales
 from .camera import Camera
 
 Values = dict[str, Tensor]
+#: Sites that exist only if they are given a prior. Otherwise each actuator has its own value.
+GAIN, DELAY = "actuator.gain", "actuator.delay"
 
 
 @dataclass(frozen=True)
@@ -65,10 +68,12 @@ class Parameterisation(ABC):
     fixed: Values = {}  # noqa: RUF012
     #: None unless a length, a marker or the camera has a prior.
     camera: Camera | None = None
+    #: None unless the model is driven.
+    actuators: Actuators | None = None
     #: The amplitude of a network that is switched off, over the relative size of the noise.
     OFF = 1e-6
     #: Sites that the data may bound only from above.
-    BOUNDED = "friction", "process_noise.size", "process_noise.growth"
+    BOUNDED = "friction", "rotor", "process_noise.size", "process_noise.growth"
 
     def __init__(self, mechanism: Mechanism, scales: Scales, priors: dict[str, Prior]) -> None:
         self.mechanism, self.scales = mechanism, scales
@@ -153,10 +158,31 @@ class Parameterisation(ABC):
     def dynamics_at(self, flat: Tensor) -> Dynamics:
         return self.declared(self.constrain(flat))
 
-    def declared(self, values: Values) -> Dynamics:
-        """The dynamics of states on the mechanism as declared, whatever its rods' true lengths."""
+    def declared(self, values: Values, input: Tensor | None = None) -> Dynamics:
+        """The dynamics of states on the mechanism as declared, whatever its rods' true lengths.
+
+        :param input: ``(member, input)``, the inputs that act now. Left out, they are zero.
+        """
         dynamics = self.dynamics(values)
+        if input is not None and (actuators := self.actuators):
+            acting = (input * values.get(GAIN, actuators.gain.to(input)))[..., None]
+            carried = self.carried(values) if actuators.shakes else None
+            dynamics = dynamics.plus(lambda x, v: actuators.force(x, acting, carried))
         return self.camera.resized(dynamics, values) if self.camera else dynamics
+
+    @property
+    def num_inputs(self) -> int:
+        return len(self.actuators or ())
+
+    def delays(self, values: Values) -> Tensor:
+        """Those of a driven model's actuators, ``(member, input)``, in seconds."""
+        assert self.actuators is not None
+        noise = values["noise"]
+        return values.get(DELAY, self.actuators.delay.to(noise).expand(len(noise), -1))
+
+    def carried(self, values: Values) -> Tensor:
+        """The masses ``(member, body)`` that a moving pivot has to carry along."""
+        return self.mass(values).sum(-1)
 
     def mass(self, values: Values) -> Tensor:
         """M, ``(member, body, body)``."""
@@ -178,11 +204,13 @@ class Parameterisation(ABC):
     def physical(self, values: Values) -> Values:
         """The single numbers that mean something to a physicist, by name."""
         rows = self.camera.physical(values) if self.camera else {}
+        for name in (name for name in (GAIN, DELAY) if name in self.own):
+            rows |= {f"{name}[{k}]": x for k, x in enumerate(values[name].T)}
         return rows | {k: values[k] for k in self.own if "noise" in k}
 
     def labels(self, name: str) -> dict:
         """A site's dimensions and their labels, for ArviZ."""
-        return {}
+        return {"dims": ("actuator",)} if name in (GAIN, DELAY) else {}
 
 
 def log_normal(median: Tensor | float, scale: float) -> Prior:

@@ -6,9 +6,11 @@ from functools import lru_cache, partial
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ...mechanics.batch import solve
 from ...mechanics.discrepancy import with_waves
+from ...mechanics.inputs import Inputs
 from ...mechanics.simulation import until_failure
 from ...ode.events import Jumps
 from ...ode.integrator import Integrator
@@ -56,6 +58,7 @@ def follow(
     times: Tensor,
     kicked: tuple[float, Tensor],
     waves: Tensor | None,
+    driven: tuple[Inputs, Tensor] | None,
     device: torch.device,
 ) -> Tensor:
     """Paths ``(draw, path, time, 2, body, axis)``. One that is given up is NaN from then on.
@@ -65,6 +68,7 @@ def follow(
     :param start: ``(draw, path, 3, body × axis)``, at time 0, as from `History.states`.
     :param times: ``(path, time)``, increasing from 0 or later.
     :param waves: Each draw's discrepancy, in a posterior that has one in place of process noise.
+    :param driven: Each path's inputs, and each draw's delays.
     """
     scales, (spacing, shocks) = flow.params.scales, kicked
     # Noise that is faster than the kicks is made slower and weaker, so that it diffuses as much.
@@ -73,31 +77,38 @@ def follow(
     sizes = torch.stack([weaker * noise.steady, weaker * noise.growing, time], 1)
     amounts = (2 * spacing / time).sqrt()[:, None, None, None] * shocks
     when = spacing * (0.5 + torch.arange(shocks.shape[2]).to(times))
-    amounts = torch.nn.functional.pad(amounts, (2 * start.shape[-1], 0))
+    numbers, inputs = start.shape[-1], flow.params.num_inputs
+    amounts, when = pad(amounts, (2 * numbers, inputs)), when.expand(amounts.shape[:3])
     tolerance = min(_SHARE_OF_NOISE * float(noise.sd.median()), 1e-5 * scales.length)
-    atol = start.new_tensor([tolerance, tolerance, 1.0]).repeat_interleave(start.shape[-1])
+    atol = start.new_tensor([tolerance, tolerance, 1.0]).repeat_interleave(numbers)
+    atol, start = pad(atol, (0, inputs), value=1.0), start.flatten(2)
     steps = _RUNAWAY * 2 ** math.ceil(math.log2(2 + float(times.max()) / scales.time))
+    if driven:  # The inputs are further states, which only jump.
+        first, changes, sizes_of_changes = driven[0].jumps(driven[1])
+        start, when = torch.cat([start, first], 2), torch.cat([when, changes], 2)
+        amounts = torch.cat([amounts, pad(sizes_of_changes, (3 * numbers, 0))], 2)
+        steps += 2 ** changes.shape[2].bit_length()
     method = "dop853" if tolerance < _FINE * scales.length else "dopri5"
     given = [theta, sizes, *([] if waves is None else [waves])]
     steps += 2 ** times.shape[1].bit_length()
-    integrator = partial(_integrator, flow, method, steps, len(when) > 0)
+    integrator = partial(_integrator, flow, method, steps, shocks.shape[2] > 0)
     found = None
-    if device != CPU and (times == times[0]).all():
+    if device != CPU and (times == times[0]).all() and (when == when[0, 0]).all():
         each = [x.repeat_interleave(start.shape[1], 0) for x in given]
-        rest = times[0], when, amounts.flatten(0, 1), atol
-        found = on_device(device, _as_one, integrator("torch"), start.flatten(2), each, *rest)
+        rest = times[0], when[0, 0], amounts.flatten(0, 1), atol
+        found = on_device(device, _as_one, integrator("torch"), start, each, *rest)
     if found is None or found.isnan().any():  # On the CPU, a path that blows up harms no other.
         run = partial(
             integrator("auto"),
-            start.flatten(2),
+            start,
             args=[x[:, None] for x in given],
             event_dims=[x.dim() - 1 for x in given],
             rtol=1e-14,
             atol=atol,
-            jumps=Jumps(when, amounts) if len(when) else None,
+            jumps=Jumps(when, amounts) if when.numel() else None,
         )
         found = until_failure(run, times)
-    return flow.in_si(found.unflatten(-1, (3, -1))[..., :2, :])
+    return flow.in_si(found[..., : 2 * numbers].unflatten(-1, (2, -1)))
 
 
 def _as_one(
@@ -112,7 +123,7 @@ def _as_one(
     """All paths as one system with shared steps, so that a GPU takes them at once."""
     found = integrator(
         start.flatten(),
-        torch.nn.functional.pad(times, (1, 0)),
+        pad(times, (1, 0)),
         args=args,
         rtol=1e-14,
         # The error is a root mean square over the paths, in which the worst would hide.
@@ -126,12 +137,14 @@ def _as_one(
 def _integrator(flow: Flow, method: str, steps: int, kicked: bool, route: str) -> Integrator:
     """Its state is one path's, or several end to end."""
     scales, shape = flow.params.scales, flow.params.scales.centre.shape
+    parts = [3 * shape.numel(), flow.params.num_inputs]
 
     def field(t: Tensor, z: Tensor, theta: Tensor, sizes: Tensor, *waves: Tensor) -> Tensor:
+        z, input = z.reshape(-1, sum(parts)).split(parts, 1)
         position, rate, force = z.reshape(-1, 3, *shape, 1).unbind(1)
         steady, growing, time = sizes.reshape(-1, 3).T
         size = Noise(steady, steady, steady, growing, time, {}).size(rate.flatten(1), scales)
-        dynamics = flow.dynamics(theta)
+        dynamics = flow.dynamics(theta, input)
         for each in waves:
             each = each.reshape(-1, *each.shape[-2:])
             dynamics = with_waves(dynamics, each, scales.centre, scales.length, scales.time)
@@ -140,11 +153,13 @@ def _integrator(flow: Flow, method: str, steps: int, kicked: bool, route: str) -
         acceleration = dynamics.acceleration(position, rate / scales.time, push)
         change = turn / scales.time - force / time[:, None, None, None]
         rates = rate / scales.time, acceleration * scales.time, change
-        return torch.stack(rates, 1).flatten()
+        return pad(torch.stack(rates, 1).flatten(1), (0, parts[1])).flatten()
 
     def projection(t: Tensor, z: Tensor, *args: Tensor) -> Tensor:
-        z = z.reshape(-1, 3, shape.numel())
-        return torch.cat([flow.project(z[:, :2], 1), z[:, 2:]], 1).flatten()
+        state, rest = z.reshape(-1, sum(parts)).tensor_split([2 * shape.numel()], 1)
+        return torch.cat(
+            [flow.project(state.unflatten(1, (2, -1)), 1).flatten(1), rest], 1
+        ).flatten()
 
     project = projection if flow.mechanism._num_constraints else None
     options: dict = {"method": method, "max_steps": steps, "switches": False, "route": route}

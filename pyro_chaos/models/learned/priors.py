@@ -22,7 +22,7 @@ from ...density.marginals import as_gaussians, marginals
 from ...native.validation import validation
 from .camera import Camera, sites
 from .mass import ToMass
-from .parameterisation import Parameterisation, Prior
+from .parameterisation import DELAY, GAIN, Parameterisation, Prior
 
 #: The families that a file can hold, with their constructors' arguments.
 _FAMILIES = {
@@ -69,11 +69,11 @@ def checked_priors(given: Any) -> dict[str, Distribution]:
 
 def with_priors(params: Parameterisation, given: Mapping[str, Distribution]) -> Parameterisation:
     """A copy in which the distributions from `checked_priors` replace the model's own."""
-    params = _with_camera(params, given)
+    params = _with_optional_sites(params, given)
     if unknown := [name for name in given if name not in params.priors]:
         raise ValueError(
             f"priors names {unknown}, but this model's latent sites are {list(params.priors)}. "
-            f"A prior may also add any of {list(sites(params.mechanism))}."
+            f"A prior may also add any of {list(_optional_sites(params))}."
         )
     if params.out in given and params.amplitude in params.priors:
         raise ValueError(
@@ -84,13 +84,12 @@ def with_priors(params: Parameterisation, given: Mapping[str, Distribution]) -> 
     return params.replaced(params.priors | new)
 
 
-def first_mass(given: Mapping[str, Distribution]) -> float | None:
-    """The median of the first body's mass, if the masses have a prior in kilograms."""
-    if "mass" not in given:
+def median(given: Mapping[str, Distribution], name: str) -> Tensor | None:
+    """That of each number of a site, if it has a prior."""
+    if name not in given:
         return None
-    transform = _onto("mass", fn := given["mass"])
-    median = float(transform(marginals(fn, transform)[0]).flatten()[0])
-    return median if median > 0 else None
+    transform = _onto(name, fn := given[name])
+    return transform(marginals(fn, transform)[0])
 
 
 def to_plain(given: Mapping[str, Distribution]) -> dict[str, dict[str, Any]]:
@@ -120,10 +119,18 @@ def from_plain(saved: Mapping[str, Mapping[str, Any]]) -> dict[str, Distribution
     return found
 
 
-def _with_camera(params: Parameterisation, given: Mapping[str, Distribution]) -> Parameterisation:
-    """With the sites that exist only by being given a prior, whose values may be any number."""
+def _optional_sites(params: Parameterisation) -> dict[str, Tensor]:
+    """Those that exist only by being given a prior, with the values that they have without one."""
+    driven = {GAIN: own.gain, DELAY: own.delay} if (own := params.actuators) else {}
+    return sites(params.mechanism) | driven
+
+
+def _with_optional_sites(
+    params: Parameterisation, given: Mapping[str, Distribution]
+) -> Parameterisation:
+    """Their values may be any number."""
     new = {}
-    for name, plain_value in sites(params.mechanism).items():
+    for name, plain_value in _optional_sites(params).items():
         if name in given:
             shape = given[name].batch_shape + given[name].event_shape
             by_run = name.startswith("camera.") and len(shape) == plain_value.dim() + 1
@@ -133,7 +140,8 @@ def _with_camera(params: Parameterisation, given: Mapping[str, Distribution]) ->
         shapes = {name: prior.loc.shape for name, prior in new.items()}
         params = params.replaced(params.priors | new)
         params.own = params.own | shapes
-        params.camera = Camera(params.mechanism, params.scales.on_constraints, shapes)
+        if optical := {name: x for name, x in shapes.items() if name not in (GAIN, DELAY)}:
+            params.camera = Camera(params.mechanism, params.scales.on_constraints, optical)
     return params
 
 

@@ -51,7 +51,7 @@ def in_model_units(raw: PaperCHNN, flat: Tensor, misfit: Tensor, params: Any) ->
     unit = mass[:, :1, 0]
     layer = rescaled(parts["layer0"], scales.centre.flatten(), scales.length)
     # The paper's network sees none of the distances that the model's does.
-    unused = layer.new_zeros(*layer.shape[:2], params.inputs.distances)
+    unused = layer.new_zeros(*layer.shape[:2], params.features.distances)
     values = {WEIGHTS + name: part for name, part in parts.items()} | {
         "mass": mass / unit[..., None],
         "noise": misfit.double().clamp(min=NOISE_FLOOR * scales.length),

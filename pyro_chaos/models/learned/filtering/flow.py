@@ -54,9 +54,9 @@ class Flow:
     def pack(self, values: Values) -> Tensor:
         return torch.cat([values[name].reshape(len(values[name]), -1) for name in self._shapes], 1)
 
-    def dynamics(self, theta: Tensor) -> Dynamics:
-        """Of one member's ``theta``, or of several end to end."""
-        return self.params.declared(split(theta.reshape(-1, self._size), self._shapes))
+    def dynamics(self, theta: Tensor, input: Tensor | None = None) -> Dynamics:
+        """Of one member's ``theta``, or of several end to end, under the inputs that act now."""
+        return self.params.declared(self._values(theta), input)
 
     def advance(
         self,
@@ -65,20 +65,23 @@ class Flow:
         theta: Tensor,
         noise: Tensor | None,
         tangents: Tensor | None,
+        input: Tensor | tuple[()] = (),
     ) -> tuple[Tensor, Tensor]:
         """The states after the intervals, and the changes ``(batch, change, 2, body × axis)``.
 
         Time and state are scaled, so that the same code serves every interval and tolerance.
 
         :param noise: The sd of the frames, or None for a rough path.
+        :param input: For a driven model, the `Inputs.moments` of each interval.
         """
+        driving = [input] if isinstance(input, Tensor) else []
         unit = torch.full_like(interval, _ROUGHEST * self.params.scales.length)
         unit = unit if noise is None else unit.minimum(_SHARE_OF_NOISE * noise.detach())
         found = (self._integrator if noise is not None else self._rough)(
             state.flatten(1) / unit[:, None],
             state.new_tensor([0.0, 1.0]),
-            args=(theta, interval, unit),
-            event_dims=(1, 0, 0),
+            args=(theta, interval, unit, *driving),
+            event_dims=(1, 0, 0, 3)[: 3 + len(driving)],
             rtol=1e-14,
             atol=1.0,
             tangents=None if tangents is None else tangents.flatten(2),
@@ -99,10 +102,18 @@ class Flow:
         """``(batch, ..., body × axis)`` as ``(..., body, axis, batch)``."""
         return vectors.unflatten(-1, (self.mechanism.num_bodies, -1)).movedim(0, -1)
 
-    def _field(self, t: Tensor, z: Tensor, theta: Tensor, interval: Tensor, unit: Tensor) -> Tensor:
-        time = self.params.scales.time
+    def _values(self, theta: Tensor) -> Values:
+        return split(theta.reshape(-1, self._size), self._shapes)
+
+    def _field(
+        self, t: Tensor, z: Tensor, theta: Tensor, interval: Tensor, unit: Tensor, *moments: Tensor
+    ) -> Tensor:
+        time, input = self.params.scales.time, None
         position, velocity = self.as_points(z.reshape(1, 2, 1, -1) * unit)
-        acceleration = self.dynamics(theta).acceleration(position, velocity / time)
+        for constant, slope in moments:
+            mean, rise = constant + slope * self.params.delays(self._values(theta))
+            input = (mean + rise * (t - 0.5))[None]
+        acceleration = self.dynamics(theta, input).acceleration(position, velocity / time)
         rates = [
             z[len(z) // 2 :] * (interval / time),
             acceleration.flatten() * (interval * time / unit),
@@ -110,6 +121,6 @@ class Flow:
         return torch.cat(rates)
 
     def _projection(
-        self, t: Tensor, z: Tensor, theta: Tensor, interval: Tensor, unit: Tensor
+        self, t: Tensor, z: Tensor, theta: Tensor, interval: Tensor, unit: Tensor, *moments: Tensor
     ) -> Tensor:
         return self.project(z.reshape(1, 2, -1) * unit, 1).flatten() / unit

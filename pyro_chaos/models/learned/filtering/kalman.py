@@ -101,7 +101,7 @@ def unknown(flow: Flow, state: Tensor, basis: Tensor, kinds: int) -> Belief:
 
 
 def predict(
-    flow: Flow, belief: Belief, interval: Tensor, theta: Tensor, noise: Noise
+    flow: Flow, belief: Belief, interval: Tensor, input: Any, theta: Tensor, noise: Noise
 ) -> Prediction:
     state, basis, force, root, refusals = belief
     scales, free = flow.params.scales, basis.shape[1]
@@ -114,7 +114,8 @@ def predict(
     early, late, fresh = follows * (2 + kept), follows * (1 + 2 * kept), _root(1 - kept.square())
 
     begun = state + pad(early * force[:, None] @ basis, (0, 0, 1, 0))
-    end, changes = flow.advance(begun, interval, theta, noise.sd, _lifted(flow, begun, basis))
+    lifted = _lifted(flow, begun, basis)
+    end, changes = flow.advance(begun, interval, theta, noise.sd, lifted, input)
     basis = _carried(flow, end, basis)
     end = end + pad(late * force[:, None] @ basis, (0, 0, 1, 0))
     moves = (changes @ basis.mT[:, None]).flatten(2).mT

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ....loops.runner import Runner
 from ....loops.scan import scan
+from ....mechanics.inputs import Inputs
 from ....native.torch_internals import map_leaves
 from ....native.trace import active_tracer
 from ....native.unsupported import Unsupported
@@ -32,6 +33,8 @@ class Rows(NamedTuple):
     :param glitch: How far to refuse the frame, or NaN for the filter to judge. Where a frame is on
         the verge, the likelihood changes abruptly, so derivatives hold an earlier run's verdicts.
     :param run: With a camera, the fitted run that the frame is from. The filter adds its ``view``.
+    :param driving: A driven model's times of the frames, and its `Inputs` as a tuple. The filter
+        puts each interval's ``input`` in their place, since that depends on the delays.
     """
 
     first: Tensor
@@ -42,6 +45,8 @@ class Rows(NamedTuple):
     glitch: Tensor
     run: Any = ()
     view: Any = ()
+    driving: Any = ()
+    input: Any = ()
 
 
 class Stage(NamedTuple):
@@ -74,6 +79,7 @@ class Filter:
             windows.levels[:, None].expand(shape),
             torch.full_like(windows.time, torch.nan),
             windows.trajectory.to(frame)[:, None].expand(shape) if camera else (),
+            driving=(windows.time, own.time, own.value) if (own := windows.input) else (),
         )
 
     def __call__(self, values: Values, rows: Rows, keep: Callable[[Stage, Rows], Any]) -> Any:
@@ -83,6 +89,9 @@ class Filter:
             view = self.params.camera.view(values, rows.run[:, :1])
             shape = rows.run.shape
             rows = rows._replace(view=View(*(x[0].expand(*shape, *x.shape[3:]) for x in view)))
+        if rows.driving:
+            (clock, *knots), delay = rows.driving, self.params.delays(values)[0].detach()
+            rows = rows._replace(driving=(), input=Inputs(*knots).moments(clock, delay))
         if (
             active_tracer()
             or torch_only()
@@ -107,7 +116,7 @@ class Filter:
         fresh = kalman.unknown(self.flow, *row.fresh, kinds=row.frame.shape[1])
         belief = map_leaves(partial(_where, row.first), fresh, belief)
         own = noise._replace(sd=noise.sd * row.level)
-        prediction = kalman.predict(self.flow, belief, row.interval, theta, own)
+        prediction = kalman.predict(self.flow, belief, row.interval, row.input, theta, own)
         belief, innovation = kalman.update(
             self.flow, prediction.belief, row.frame, row.glitch, own, row.view
         )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ....native.torch_internals import map_leaves
 from ..parameterisation import Values
 from .flow import Flow
 from .passes import Rows, Stage
@@ -15,10 +16,10 @@ from .passes import Rows, Stage
 def pushes(flow: Flow, stage: Stage, rows: Rows, theta: Tensor) -> Tensor:
     """The derivatives ``(window, frame, 2d, size)`` of each interval's end, in the chart, by θ."""
     start, basis = stage.prediction.start.flatten(0, 1), stage.belief.basis.flatten(0, 1)
-    interval = rows.interval.flatten()
+    interval, input = map_leaves(lambda x: x.flatten(0, 1), (rows.interval, rows.input))
     with torch.enable_grad():
         own = theta.expand(len(start), -1).clone().requires_grad_()
-        end, _ = flow.advance(start, interval, own, None, None)
+        end, _ = flow.advance(start, interval, own, None, None, input)
         found = [
             torch.autograd.grad(end, own, pad(move[:, None], (0, 0, k, 1 - k)), retain_graph=True)[
                 0

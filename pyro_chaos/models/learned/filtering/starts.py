@@ -67,7 +67,8 @@ def screened(found: Filter, values: Values, windows: Windows) -> Windows:
     motion = Motion(head.time[index].repeat(len(hidden), 1), state.flatten(0, 1))
     whole = [(row, np.arange(head.num_frames)) for row in range(len(motion.time))]
     tried = gather(motion, whole, found.params.mechanism, found.params.scales)
-    tried = replace(tried, trajectory=head.trajectory[index].repeat(len(hidden)))
+    like = head[index.repeat(len(hidden))]
+    tried = replace(tried, trajectory=like.trajectory, input=like.input)
     cost = refused(settled(found, values, tried)).where(guessable(tried), _HEAD)
     cost, best = (cost.reshape(hidden.shape[:2]) + hidden.sum(2)).min(0)
     # Where most frames are refused either way, the noise or the model is at fault.

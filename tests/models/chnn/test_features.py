@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 import pyro_chaos as pc
 from pyro_chaos.mechanics.batch import batch_last
-from pyro_chaos.models.chnn.inputs import loose_pairs
+from pyro_chaos.models.chnn.features import loose_pairs
 from tests.recordings import DOUBLE, clock
 
 

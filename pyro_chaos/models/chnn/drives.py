@@ -1,0 +1,88 @@
+"""What a CHNN's drives bring: rotors, friction that sticks, and a moving pivot's load."""
+
+import torch
+from torch import Tensor
+from torch.distributions.transforms import identity_transform
+
+from ...mechanics.actuators import Actuators, Torque
+from ...mechanics.batch import batch_last
+from ...mechanics.drivetrain import Drivetrain
+from ...mechanics.friction import Friction
+from ...mechanics.joints import Joints
+from ...mechanics.mechanism import Mechanism
+from ..learned.parameterisation import Prior, Values, log_normal
+from ..scales import Scales
+
+# The time in which friction stops a slow joint, in time scales. A shorter one needs shorter steps,
+# and a longer one lets a joint overshoot where it stops.
+_RELAXATION = 0.02
+
+
+class Drives:
+    """The sites ``rotor``, for each of :attr:`rotors`, and ``pivot_share``.
+
+    A rotor at a pivot moves as the first body's mass does, and so is part of that, unless the
+    bodies are ``point_masses``. An arm whose mass is spread has a term of M with its pivot, which
+    counts only if that moves. ``pivot_share`` is that term over the mass of the body at its end.
+    """
+
+    def __init__(
+        self, mechanism: Mechanism, scales: Scales, actuators: Actuators | None, point_masses: bool
+    ) -> None:
+        self._mechanism, self._joints, self._scales = mechanism, Joints(mechanism), scales
+        joints = {x.joint for x in (actuators.each if actuators else ()) if isinstance(x, Torque)}
+        first = 0 if point_masses else self._joints.inner
+        geared = sorted(k for k in joints if k >= first and mechanism.dim == 2)
+        #: The names of the joints that have one.
+        self.rotors = [self._joints.names[k] for k in geared]
+        self._at_joints = torch.eye(len(self._joints.names), dtype=torch.float64)[geared]
+        self._inertia = (scales.unit_mass or 1.0) * scales.length**2 * self._at_joints.sum(1)
+        spread = actuators and actuators.shakes and not point_masses
+        pivoted = sorted({body for body, *_ in mechanism.pivots if spread})
+        self._at_bodies = torch.eye(mechanism.num_bodies, dtype=torch.float64)[pivoted]
+
+    def priors(self) -> dict[str, Prior]:
+        ones = self._at_bodies.sum(1)
+        priors = {
+            "rotor": log_normal(1e-3 * self._inertia, 2.5),
+            "pivot_share": Prior(0 * ones, ones, identity_transform),
+        }
+        return {name: prior for name, prior in priors.items() if prior.loc.numel()}
+
+    def start(self) -> Values:
+        """Overstated, as the friction is."""
+        return {"rotor": 0.02 * self._inertia}
+
+    def physical(self, values: Values) -> Values:
+        rows = {f"rotor inertia, {x}": values["rotor"][:, k] for k, x in enumerate(self.rotors)}
+        shares = range(len(self._at_bodies))
+        return rows | {f"pivot_share[{k}]": values["pivot_share"][:, k] for k in shares}
+
+    def labels(self, name: str) -> dict:
+        return {"dims": ("joint",), "coords": {"joint": self.rotors}} if name == "rotor" else {}
+
+    def drivetrain(
+        self, values: Values, friction: Friction | None
+    ) -> tuple[Tensor, Drivetrain | None]:
+        """The coefficients of the friction that is left to be a force, and the rest."""
+        smooth, dry, rotor = values.get("friction", values["noise"]), None, None
+        # A model of format 1 was fitted with the smooth law alone.
+        if friction and self._scales.process_noise:
+            smooth, dry = friction.sticking(smooth)
+        if self.rotors:
+            rotor = values["rotor"] @ self._at_joints.to(smooth)
+            rotor = torch.nn.functional.pad(rotor, (len(self._mechanism.sliders), 0))
+        if rotor is None and dry is None:
+            return smooth, None
+        return smooth, Drivetrain(self._mechanism, rotor, dry, _RELAXATION * self._scales.time)
+
+    def carried(self, values: Values, mass: Tensor) -> Tensor:
+        shares = values["pivot_share"] @ self._at_bodies.to(mass) if len(self._at_bodies) else 0
+        return mass.sum(-1) + shares * mass.diagonal(dim1=-2, dim2=-1)
+
+    def rotor_energy(self, values: Values, position: Tensor, velocity: Tensor) -> Tensor | float:
+        """One member's, at states ``(point, body, axis)``."""
+        if not self.rotors:
+            return 0.0
+        rates = self._joints.rates(batch_last(position), batch_last(velocity))[:, 0]
+        return (values["rotor"] @ self._at_joints @ rates.square())[0] / 2
