@@ -5,18 +5,17 @@ from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
+import pyro.distributions as dist
 import xarray as xr
 
 from ..experiments.gravity import check_gravity
 from ..experiments.holdout import hold_out
-from ..experiments.rods import rod_lengths
 from ..experiments.scores import default_tolerance
 from ..guides.ensemble import AutoEnsemble
 from ..guides.laplace import AutoLaplace
 from ..guides.members import MemberGuide
 from ..guides.swag import AutoSWAG
 from ..learning.fit import fit
-from ..mechanics.mechanism import Mechanism
 from ..models.chnn.model import CHNN
 from ..models.motion import Motion
 from ..models.scales import Scales
@@ -24,28 +23,39 @@ from ..runtime.checkpoint import Checkpoint
 from ..runtime.devices import checked_device
 from .console import Console
 from .figures import draw_recordings
+from .mechanism import actuators_of, check_flags, mechanism_of
 from .output import Output
 from .recordings import read_recordings, reading_flags
 from .report import report
 
 _GUIDES = {"laplace": AutoLaplace, "ensemble": AutoEnsemble, "swag": AutoSWAG}
+# The prior sd of a delay, in time scales of the motion. With much less a real lag is shrunk, and
+# with much more the draws pass the longest delay that a model can have.
+_DELAY = 0.3
 
 
 def run(options: Namespace, console: Console, output: Output) -> None:
     checked_device(options.device)
     _check_checkpoint(options.checkpoint, output)
+    check_flags(options)
     reading = reading_flags(options)
     data = read_recordings(options.files, reading)
     console.say(data.attrs["reading"])
-    lengths = rod_lengths(data, known=options.lengths or ())
-    console.say(_in_words(data, lengths))
-    mechanism = Mechanism.chain(lengths, dim=data.sizes["axis"])
-    scales = Scales.measure(Motion.read(data, mechanism, "the recordings"), mechanism)
+    mechanism, lengths = mechanism_of(data, options)
+    actuators = actuators_of(options.actuators, mechanism)
+    console.say(_in_words(data, lengths, options))
+    motion = Motion.read(data, mechanism, "the recordings", len(actuators))
+    scales = Scales.measure(motion, mechanism)
     holdout = hold_out(data, scales.time, options.horizon)
-    model = CHNN(mechanism, friction=not options.no_friction)
+    priors = (
+        {"actuator.delay": dist.Normal(0.0, _DELAY * scales.time)} if options.learn_delay else None
+    )
+    model = CHNN(mechanism, friction=not options.no_friction, actuators=actuators, priors=priors)
     # This finds what is still wrong with the data before anything is written.
     model.prepare(holdout.training)
-    check_gravity(data, scales.time)
+    # Only a rod that swings freely shows gravity by itself.
+    if lengths and not actuators:
+        check_gravity(data, scales.time)
     if output.resuming:
         console.say(f"\nGoing on from {options.checkpoint}.")
     else:
@@ -76,7 +86,8 @@ def run(options: Namespace, console: Console, output: Output) -> None:
         console,
         output,
         names=[f"{source} at {end:.4g} s" for source, end in zip(sources, ends, strict=True)],
-        tolerance=options.tolerance or default_tolerance(sum(lengths), scales.length),
+        tolerance=options.tolerance
+        or default_tolerance(sum(lengths) or scales.length, scales.length),
         seed=options.seed,
     )
 
@@ -94,9 +105,14 @@ def _guide(model: CHNN, options: Namespace) -> MemberGuide | None:
     return _GUIDES[options.guide or "laplace"](model, **members)
 
 
-def _in_words(data: xr.Dataset, lengths: list[float]) -> str:
+def _in_words(data: xr.Dataset, lengths: list[float], options: Namespace) -> str:
     time = data["time"]
     seconds = float((time.max("frame") - time.min("frame")).sum())
     rods = ", ".join(f"{length:.4g}" for length in lengths)
     frames = np.isfinite(data["position"].values).any(axis=(2, 3)).sum()
-    return f"{frames} frames over {seconds:.4g} s. Rods from the pivot out: {rods} m."
+    words = [f"{frames} frames over {seconds:.4g} s."]
+    if lengths:
+        words.append(f"Rods from the {'slider' if options.slider else 'pivot'} out: {rods} m.")
+    for column, actuator in zip(options.input or (), options.actuators, strict=True):
+        words.append(f"Column {column!r} drives {actuator.text}.")
+    return " ".join(words)

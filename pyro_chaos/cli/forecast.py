@@ -3,11 +3,13 @@
 import math
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from ..experiments.replay import forecast_under
 from ..experiments.scores import LEVEL, default_tolerance
 from ..learning.posterior import Posterior, load
 from ..mechanics.manifold import check_fit
@@ -17,6 +19,7 @@ from ..results.draws import ordered, quantiles
 from ..results.probabilities import trust_time
 from .console import Console, counted, encodable, mm
 from .figures import draw_forecast, draw_recordings
+from .future import check_flags, future_inputs
 from .options import as_flag
 from .output import Output
 from .recordings import inherited, read_recordings, reading_flags
@@ -31,15 +34,22 @@ _PRINTED = np.array([0, 0.1, 0.3, 0.6, 1])
 
 def run(options: Namespace, console: Console, output: Output) -> None:
     posterior = _load(options.saved, console)
-    data = _read(posterior, options, console)
+    reading = _reading(posterior, options, console)
+    check_flags(posterior._params.num_inputs, options, reading)
+    data = read_recordings(options.files, reading)
+    console.say(data.attrs["reading"])
     history = _until(data, options.start)
     for run, file in enumerate(options.files):
         _check(posterior, history.isel(trajectory=[run]), str(file))
     mechanism, scales = posterior.model.mechanism, posterior.model._parameterisation.scales
-    reach = options.horizon or float(f"{_HORIZON * scales.time:.2g}")
-    forecast = posterior.forecast(
+    inputs = future_inputs(data, history, options, reading, console)
+    usual = float(f"{_HORIZON * scales.time:.2g}")
+    reach = options.horizon or min([usual, *(schedule.end for schedule in inputs)])
+    forecast = forecast_under(
+        posterior,
         history,
         _horizons(reach, scales.time),
+        inputs,
         num_samples=options.draws,
         observation_noise=options.observation_noise,
         seed=options.seed,
@@ -79,21 +89,19 @@ def _load(path: Path, console: Console) -> Posterior:
     return posterior
 
 
-def _read(posterior: Posterior, options: Namespace, console: Console) -> xr.Dataset:
+def _reading(posterior: Posterior, options: Namespace, console: Console) -> dict[str, Any]:
     given = reading_flags(options)
     kept = {} if options.forget_flags else inherited(posterior._reading, given)
     if kept:
         flags = " ".join(as_flag(name, value) for name, value in kept.items())
         console.say(f"Reading with the fit's {flags}; --forget-flags leaves them out.")
-    data = read_recordings(options.files, kept | given)
-    console.say(data.attrs["reading"])
-    return data
+    return kept | given
 
 
 def _check(posterior: Posterior, history: xr.Dataset, name: str) -> None:
     """One file at a time: among many, a file of another pendulum would pass for glitches."""
     params = posterior.model._parameterisation
-    motion = Motion.read(history, params.mechanism, name)
+    motion = Motion.read(history, params.mechanism, name, params.num_inputs)
     check_fit(params.mechanism, motion.complete_positions(), name, params.scales.noise)
     try:
         last_frames(motion, params)

@@ -15,7 +15,8 @@ from .output import FILES, Output
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parser().parse_args(arguments)
     inputs = [*getattr(options, "files", ())]
-    inputs += [path for name in ("saved", "checkpoint") if (path := getattr(options, name, None))]
+    others = ("saved", "checkpoint", "future_input")
+    inputs += [path for name in others if (path := getattr(options, name, None))]
     console = Console()
     with warnings.catch_warnings(), spelled(as_flag):
         warnings.showwarning = lambda message, *where, **more: console.warn(str(message))

@@ -3,12 +3,13 @@
 import argparse
 import math
 import os
+import re
 import shlex
 from collections.abc import Callable
 from decimal import Decimal
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 GUIDES = ("laplace", "ensemble", "swag")
 SYSTEMS = (
@@ -16,6 +17,8 @@ SYSTEMS = (
     *("arms", "spring", "coupled", "magnetic", "gyroscope", "rotor", "henon-heiles"),
 )
 EXPERIMENTS = ("forecasts", "segments", "noise")
+ACTUATOR_FORMS = "torque:JOINT, force:POINT:DIRECTION or pivot:DIRECTION"
+_DIRECTIONS = ("right", "left", "up", "down", "forward", "back")
 _DEVICE: dict[str, Any] = {"default": "cpu", "metavar": "NAME", "help": "cpu (the default) or cuda"}
 
 
@@ -54,6 +57,25 @@ def _coordinate(text: str) -> str | float:
     return text if text == "first" else _number(text)
 
 
+class ActuatorFlag(NamedTuple):
+    text: str
+    kind: str
+    #: Of its joint or point.
+    number: int
+    direction: str | None
+
+
+def _actuator(text: str) -> ActuatorFlag:
+    way = f":(?P<way>{'|'.join(_DIRECTIONS)})"
+    for form in (rf"torque:(?P<n>\d+)({way})?", rf"force:(?P<n>\d+){way}", f"pivot{way}"):
+        if match := re.fullmatch(form, text):
+            number = int(match.groupdict().get("n", 0))
+            return ActuatorFlag(text, text.partition(":")[0], number, match["way"])
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is not {ACTUATOR_FORMS}, as in torque:0, force:1:right or pivot:up"
+    )
+
+
 def _columns(help: str) -> dict[str, Any]:
     return {"nargs": "+", "type": _column, "metavar": "COLUMN", "help": help}
 
@@ -72,7 +94,7 @@ READING: dict[str, dict[str, Any]] = {
     "input": _columns("the columns of torques, forces or accelerations, one for each actuator"),
     "axes": {
         "nargs": "+",
-        "choices": ("right", "left", "up", "down", "forward", "back"),
+        "choices": _DIRECTIONS,
         "metavar": "DIRECTION",
         "help": "where each coordinate increases (default: right up; an image has: right down)",
     },
@@ -149,6 +171,7 @@ def parser() -> argparse.ArgumentParser:
     fit = commands.add_parser("fit", help=about, description=about, usage=usage)
     _add_common(fit, "fit-output")
     _add_files(fit)
+    _add_mechanism(fit)
     _add_fitting(fit)
 
     about = "forecast the motion that follows your recordings, with a saved posterior"
@@ -188,6 +211,26 @@ def _add_common(command: argparse.ArgumentParser, out: str) -> None:
     add("--seed", type=_whole(0, 2**32 - 1), default=0, metavar="N", help="(default: 0)")
 
 
+def _add_mechanism(command: argparse.ArgumentParser) -> None:
+    about = f"Joints and points count from 0. A direction is one of {', '.join(_DIRECTIONS)}."
+    add = command.add_argument_group("mechanism", about).add_argument
+    add(
+        "--slider",
+        choices=_DIRECTIONS,
+        metavar="DIRECTION",
+        help="the first point slides on a rail along this, as a cart does, and has no pivot",
+    )
+    add(
+        "--actuators",
+        nargs="+",
+        type=_actuator,
+        default=[],
+        metavar="ACTUATOR",
+        help=f"what each column of --input drives: {ACTUATOR_FORMS}",
+    )
+    add("--learn-delay", action="store_true", help="actuators may act later than their inputs")
+
+
 def _add_fitting(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("fitting").add_argument
     add("--no-friction", action="store_true", help="the motion keeps its energy")
@@ -221,6 +264,13 @@ def _add_forecasting(command: argparse.ArgumentParser) -> None:
         type=_number,
         metavar="SECONDS",
         help="forecast from this time on the files' clock (default: from their last frames)",
+    )
+    add(
+        "--future-input",
+        type=Path,
+        metavar="FILE",
+        help="for a driven model, a table of seconds from the start and the inputs (default: "
+        "those recorded after --start)",
     )
     _add_reach(add)
     add("--draws", type=_whole(20, 100_000), default=200, metavar="N", help="(default: 200)")

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..experiments.holdout import Holdout
+from ..experiments.replay import forecast_under
 from ..experiments.scores import LEVEL, Scores
 from ..learning.posterior import Posterior
 from ..learning.summary import NEGLIGIBLE
@@ -29,10 +30,17 @@ def report(
     console.say(_fit_in_words(posterior))
     console.say(
         f"\nForecasting {holdout.horizon[-1]:.3g} s from {counted(len(holdout.runs), 'start')} in "
-        f"{counted(holdout.stretches, 'stretch', 'es')} that the fit never saw."
+        f"{counted(holdout.stretches, 'stretch', 'es')} that the fit never saw"
+        f"{', under the recorded inputs' * bool(holdout.inputs)}."
     )
-    forecast = posterior.forecast(
-        holdout.history, holdout.horizon, num_samples=_DRAWS, observation_noise=True, seed=seed
+    forecast = forecast_under(
+        posterior,
+        holdout.history,
+        holdout.horizon,
+        holdout.inputs,
+        num_samples=_DRAWS,
+        observation_noise=True,
+        seed=seed,
     )
     scores = Scores(forecast, holdout, tolerance)
     console.say(_scores_in_words(scores))

@@ -1,12 +1,14 @@
 """Recordings split into a part to fit, and forecasts to make of the rest."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import xarray as xr
 
 from ..data.recordings import trajectories
+from ..data.schedule import Schedule
 from ..models.motion import Stretch, evenly
 from ..runtime.spelling import option
 
@@ -26,6 +28,7 @@ class Holdout:
         at the horizons where a start's own clock has no frame.
     :param runs: The recording that each start is in.
     :param stretches: How many separate pieces the starts come from.
+    :param inputs: What acted after each start, if the recordings are driven.
     """
 
     training: xr.Dataset
@@ -34,6 +37,7 @@ class Holdout:
     truth: np.ndarray
     runs: list[int]
     stretches: int
+    inputs: Sequence[Schedule] = ()
 
 
 def hold_out(data: xr.Dataset, time_scale: float, reach: float | None = None) -> Holdout:
@@ -80,10 +84,15 @@ def hold_out(data: xr.Dataset, time_scale: float, reach: float | None = None) ->
             f"shows every point in {_LEAST_FRAMES} frames over {past:.3g} s, and again in the "
             f"{reach:.3g} s after. Record for longer, or at a higher rate."
         )
+    inputs = []
+    if "input" in data:
+        # A frame that lacks a point still has its input.
+        cases = [(run, np.arange(a[0], a[-1] + 1), b) for run, a, b in cases]
+        inputs = [Schedule.recorded(data, run, slice(a[-1], b[-1] + 1)) for run, a, b in cases]
     history = _gather(data, [(run, before) for run, before, _ in cases])
     horizon, truth = _futures(data, cases, reach, interval)
     training = _gather(data, _rest(data, held))
-    return Holdout(training, history, horizon, truth, [run for run, *_ in cases], len(held))
+    return Holdout(training, history, horizon, truth, [run for run, *_ in cases], len(held), inputs)
 
 
 def _stretches(time: np.ndarray, durations: np.ndarray, span: float) -> list[Stretch]:
@@ -161,8 +170,8 @@ def _gather(data: xr.Dataset, stretches: list[Stretch]) -> xr.Dataset:
     def pieces(name: str) -> list[np.ndarray]:
         return [data[name].values[stretch] for stretch in stretches]
 
-    velocity = pieces("velocity") if "velocity" in data else None
-    return trajectories(pieces("position"), pieces("time"), velocity)
+    velocity, input = (pieces(name) if name in data else None for name in ("velocity", "input"))
+    return trajectories(pieces("position"), pieces("time"), velocity, input=input)
 
 
 def _rounded_down(seconds: float) -> float:

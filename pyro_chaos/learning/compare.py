@@ -20,6 +20,7 @@ def compare_posteriors(
     horizon: ArrayLike,
     truth: Truth,
     *,
+    input: ArrayLike | None = None,
     level: float = 0.9,
     num_samples: int = 200,
     observation_noise: bool = False,
@@ -27,8 +28,9 @@ def compare_posteriors(
 ) -> pd.DataFrame:
     """Forecast the same motion with each posterior, and score them, the best CRPS first.
 
-    ``history``, ``horizon`` and the last three options go to :meth:`Posterior.forecast`. Scores
-    are means over all starts, horizons and coordinates, so long horizons weigh most in the CRPS.
+    ``history``, ``horizon``, ``input`` and the last three options go to :meth:`Posterior.forecast`.
+    Scores are means over all starts, horizons and coordinates, so long horizons weigh most in the
+    CRPS.
 
     :param posteriors: By name. None may have been fitted on ``truth``.
     :param truth: What happened, in any form that :func:`calibration` takes. If it is noisy, give
@@ -56,6 +58,7 @@ def compare_posteriors(
         forecast = posterior.forecast(
             history,
             horizon,
+            input=input,
             num_samples=num_samples,
             observation_noise=observation_noise,
             seed=seed,

@@ -94,7 +94,9 @@ def align(forecast: xr.Dataset, truth: Truth, *, bare: str = "position") -> xr.D
     elif "horizon" in truth.dims or "horizon" in truth.coords:
         arrays = _from_layout(forecast, truth)
     else:
-        arrays = _from_recording(forecast, as_recordings(truth, name="truth", allow_empty=True))
+        # No score needs the inputs, so they may have gaps.
+        motion = truth.drop_vars("input", errors="ignore")
+        arrays = _from_recording(forecast, as_recordings(motion, name="truth", allow_empty=True))
     for name, array in arrays.items():
         if array.shape != shape:
             raise ValueError(

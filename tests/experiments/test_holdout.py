@@ -81,3 +81,20 @@ def test_scores_of_a_forecast_that_drifts_off():
     assert table["coverage_90"].values == pytest.approx([1, 1, 0.5, 0.5])
     assert scores.valid == pytest.approx(0.21) and scores.trusted == pytest.approx(0.3)
     assert not scores.kept_promise.any() and not scores.lasted.any()
+
+
+@pytest.mark.parametrize("name", ["dropped frames", "uneven steps"])
+def test_inputs_stay_with_their_frames_even_where_a_point_is_missing(name):
+    data = labelled(CLOCKS[name])
+    data["input"] = data["time"].expand_dims("actuator", axis=-1).drop_vars("time")
+    data["position"][:, ::3] = np.nan
+    held = hold_out(data, time_scale=0.1)
+    for part in (held.training, held.history):
+        np.testing.assert_array_equal(part["input"][..., 0], part["time"])
+    for run, past, future in zip(held.runs, held.history["time"].values, held.inputs, strict=True):
+        times = np.append(past[np.isfinite(past)][:-1], future.value[:, 0])
+        clock = CLOCKS[name][run]
+        np.testing.assert_array_equal(times, clock[(clock >= times[0]) & (clock <= times[-1])])
+        np.testing.assert_allclose(future.time, future.value[:, 0] - np.nanmax(past))
+    last = np.where(np.isfinite(held.truth[:, :, 0, 0]), held.horizon, 0).max(axis=1)
+    assert all(future.end > end - 1e-5 for future, end in zip(held.inputs, last, strict=True))

@@ -14,7 +14,7 @@ class Gaussian(pc.Posterior):
     def __init__(self, sd, lost=0):
         self.sd, self.lost, self.info = sd, lost, {"seconds": 10 * sd}
 
-    def forecast(self, history, horizon, *, num_samples, observation_noise, seed):
+    def forecast(self, history, horizon, *, input, num_samples, observation_noise, seed):
         draws = np.random.default_rng(seed).normal(0, self.sd, (num_samples, *SHAPE))
         draws[:, : self.lost] = np.nan
         dims = ("draw", "trajectory", "horizon", "body", "axis")

@@ -97,6 +97,13 @@ def test_a_truth_that_does_not_match_is_refused(truth, options, message):
         pc.calibration(forecast(normal(5, 2), 5.0), truth, **options)
 
 
+def test_the_inputs_of_a_truth_do_not_count_and_may_have_gaps():
+    draws, truth = forecast(normal(7, 2)), pc.trajectories(normal(2, seed=1), HORIZON)
+    driven = truth.assign(input=(("trajectory", "frame", "actuator"), np.full((2, 3, 1), np.nan)))
+    for score in (pc.calibration, relative_error):
+        xr.testing.assert_identical(score(draws, driven), score(draws, truth))
+
+
 def test_relative_error_and_its_geometric_mean():
     position, velocity = normal(2), normal(2, seed=1)
     truth = pc.trajectories(position, HORIZON, velocity)
