@@ -1,5 +1,7 @@
 from .chaos.perturbed import perturbed_rollouts as perturbed_rollouts
 from .chaos.spectrum import lyapunov_spectrum as lyapunov_spectrum
+from .control.plan import Plan as Plan
+from .control.planning import plan as plan
 from .data import datasets as datasets
 from .data.ground_motion import read_ground_motion as read_ground_motion
 from .data.reader import read_trajectories as read_trajectories

@@ -1,0 +1,1 @@
+"""Plans: inputs and feedback that take a learned mechanism to a goal."""
