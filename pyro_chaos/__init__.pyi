@@ -22,13 +22,14 @@ from .mechanics.actuators import Force as Force
 from .mechanics.actuators import MovingPivot as MovingPivot
 from .mechanics.actuators import Torque as Torque
 from .mechanics.mechanism import Mechanism as Mechanism
+from .mechanics.systems.cart_pole import CartPole as CartPole
+from .mechanics.systems.chain import ChainPendulum as ChainPendulum
 from .mechanics.systems.henon_heiles import HenonHeiles as HenonHeiles
 from .mechanics.systems.pendulums import CoupledPendulums as CoupledPendulums
 from .mechanics.systems.pendulums import MagneticPendulum as MagneticPendulum
 from .mechanics.systems.pendulums import SpringPendulum as SpringPendulum
 from .mechanics.systems.rigid import Gyroscope as Gyroscope
 from .mechanics.systems.rigid import Rotor as Rotor
-from .mechanics.systems.system import ChainPendulum as ChainPendulum
 from .mechanics.systems.system import System as System
 from .models.baselines.chnn_ou.model import CHNNOU as CHNNOU
 from .models.baselines.hnn import HNN as HNN

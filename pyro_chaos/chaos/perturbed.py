@@ -8,6 +8,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from ..data.recordings import as_recordings
 from ..learning.posterior import Posterior
 from ..mechanics.manifold import check_fit, distance, project
 from ..mechanics.mechanism import Mechanism
@@ -32,6 +33,7 @@ def perturbed_rollouts(
 
     :param dynamics: A true system, or a posterior. Of a posterior one learned system is taken, the
         centre of its first member, so that uncertainty about the dynamics plays no part.
+        Any actuators' inputs are zero.
     :param start: Recorded motion with velocities. The last frame of each trajectory is a start.
     :param horizon: Increasing seconds after the start.
     :param perturbation: Each position in m and velocity in m/s moves by up to this much, uniformly,
@@ -84,7 +86,12 @@ def perturbed_rollouts(
 
 def last_states(start: xr.Dataset, mechanism: Mechanism) -> tuple[Tensor, np.ndarray]:
     """Each trajectory's last state, on the constraints, and its time."""
-    motion = Motion.read(start, mechanism, "start")
+    if "input" in (start := as_recordings(start, name="start")) and start["input"].fillna(0).any():
+        raise ValueError(
+            "start has inputs, but this follows the free motion, in which every input is zero. To "
+            "start that from its last frames, pass start.drop_vars('input')."
+        )
+    motion = Motion.read(start.drop_vars("input", errors="ignore"), mechanism, "start")
     last = torch.arange(len(motion.time)), motion.time.isfinite().sum(1) - 1
     state = motion.state[last]
     if not (motion.has_velocity and state.isfinite().all()):

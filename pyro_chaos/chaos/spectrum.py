@@ -55,8 +55,9 @@ def lyapunov_spectrum(
     """Find the rates at which neighbouring motions part, with their errors.
 
     :param dynamics: A ``field(t, z, *args)`` as :func:`solve` takes it, with D exponents. Or a
-        System, or a Posterior, with two exponents for each degree of freedom. Or a
-        :class:`StateSpace`, or a Pyro model that has one, whose noise and jumps are left out.
+        System, or a Posterior, with two exponents for each degree of freedom and with any
+        actuators' inputs at zero. Or a :class:`StateSpace`, or a Pyro model that has one, whose
+        noise and jumps are left out.
     :param start: For a field or a StateSpace, ``(..., D)``, or hidden states, of which the first
         time is taken. For a Pyro model, the result of sampling it. Otherwise recorded motion with
         velocities, of which the last frame of each trajectory is a start.
@@ -242,7 +243,8 @@ def _checked(growth: Growth) -> Growth:
     failed = np.isnan(growth.logs).any(axis=(-2, -1))
     cause = (
         f"could not be followed for a duration of {growth.times[-1]:g}: the motion blows up, "
-        "leaves the field's domain, or is too stiff. Try another start or a shorter duration."
+        "leaves the field's domain, or is too stiff, as where dry friction sticks. Try another "
+        "start or a shorter duration."
     )
     if failed.all():
         raise SolveError(f"{'The run' if failed.size == 1 else 'All of the runs'} {cause}")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..data.recordings import trajectories
-from ..mechanics.systems.system import ChainPendulum
+from ..mechanics.systems.chain import ChainPendulum
 from .holdout import Holdout
 
 LENGTHS = (1.1167, 0.9389, 1.0359)

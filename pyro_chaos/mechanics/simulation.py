@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..ode.failure import Cause, Failure
 from ..ode.integrator import Integrator, Solution
 from ..ode.problem import Field
+from .drive import Drive, driven
 from .dynamics import Dynamics
 from .manifold import project, project_batch
 from .mechanism import Mechanism
@@ -30,14 +33,19 @@ _RUNAWAY = 200
 def flat_equations(
     mechanism: Mechanism, dynamics: Callable[..., Dynamics]
 ) -> tuple[Field, Field | None]:
-    """The vector field and the projection of a flat state, under ``dynamics(*args)``."""
-    shape = (1, 2, mechanism.num_bodies, mechanism.dim, 1)
+    """The vector field and the projection of a flat state, under ``dynamics(*args)``.
+
+    Any further numbers of the state are inputs, and are passed as ``input=``, ``(input, 1)``.
+    """
+    size = math.prod(shape := (1, 2, mechanism.num_bodies, mechanism.dim, 1))
 
     def field(t: Tensor, z: Tensor, *args: Tensor) -> Tensor:
-        return dynamics(*args).vector_field(z.reshape(shape)).flatten()
+        now = dynamics(*args, input=z[size:, None]) if len(z) > size else dynamics(*args)
+        return torch.cat([now.vector_field(z[:size].reshape(shape)).flatten(), 0 * z[size:]])
 
     def projection(t: Tensor, z: Tensor, *args: Tensor) -> Tensor:
-        return project_batch(dynamics(*args).mechanism, z.reshape(shape)).flatten()
+        state = project_batch(dynamics(*args).mechanism, z[:size].reshape(shape))
+        return torch.cat([state.flatten(), z[size:]])
 
     return field, projection if mechanism._num_constraints else None
 
@@ -67,24 +75,33 @@ def first_scales(dynamics: Dynamics, start: Tensor, longest: float) -> tuple[Ten
 
 
 @torch.no_grad()
-def simulate(dynamics: Dynamics, start: Tensor, time: np.ndarray) -> Tensor:
+def simulate(
+    dynamics: Dynamics | Callable[..., Dynamics],
+    start: Tensor,
+    time: np.ndarray,
+    drive: Drive | None = None,
+) -> Tensor:
     """``(path, time, 2, body, axis)`` from ``(path, 2, body, axis)`` at ``time[0]``, or an error.
 
     Each path's errors are measured against its own displacement and speed.
+
+    :param dynamics: With a ``drive``, a function of ``input=``, as for `flat_equations`.
     """
-    field, projection = flat_equations(dynamics.mechanism, lambda: dynamics)
+    under = dynamics if callable(dynamics) else lambda: dynamics
+    field, projection = flat_equations(under().mechanism, under)
     integrator = Integrator(field, project=projection, method="dop853", max_steps=MAX_STEPS)
-    scale = first_scales(dynamics, start, time[-1] - time[0])[1]
-    speed = _largest(start[:, 1]) + scale * _largest(_acceleration(dynamics, start)).nan_to_num()
-    extent = _largest(start[:, 0]).clamp(min=max(dynamics.mechanism._lengths.tolist(), default=0))
-    error = _EXACT * speed * scale + _ROUNDING * extent + 1e-300
-    atol, paths = per_coordinate(error, error / scale, start), []
+    atol, paths = _tolerances(under(), start, time[-1] - time[0]), []
+    if drive:
+        peak = under(input=drive.inputs.value.abs().amax(1).T)
+        atol = atol.maximum(_tolerances(peak, start, time[-1] - time[0]))
+        atol = pad(atol, (0, len(drive.delay)), value=1.0)
     # The first goes alone, so that what cannot be done is refused quickly.
     for rows in torch.arange(len(start)).tensor_split(list(range(1, len(start), _CHUNK))):
-        found = integrator(start[rows].flatten(1), time - time[0], rtol=_ROUNDING, atol=atol[rows])
+        z, jumps = driven(start[rows].flatten(1), drive and drive[rows])
+        found = integrator(z, time - time[0], rtol=_ROUNDING, atol=atol[rows], jumps=jumps)
         for failure in found.failures:
             raise ValueError(_explain(failure, int(rows[failure.member]), time))
-        paths.append(found.states)
+        paths.append(found.states[..., : start[0].numel()])
     return torch.cat(paths).unflatten(-1, start.shape[1:])
 
 
@@ -116,13 +133,25 @@ def follow(
 
 def until_failure(run: Callable[[Tensor], Solution], time: Tensor) -> Tensor:
     """The states at times after 0, from a function of the clock."""
-    if (found := run(clock := torch.nn.functional.pad(time, (1, 0)))).failures:
+    if (found := run(clock := pad(time, (1, 0)))).failures:
         # The integrator keeps nothing of a path that fails, so it is asked for less.
         end = torch.full(found.states.shape[:-2], math.inf, dtype=clock.dtype)
         for failure in found.failures:
             end.view(-1)[failure.member] = failure.time
         found = run(clock.where(clock <= end.unsqueeze(-1), math.nan))
     return found.states[..., 1:, :]
+
+
+def _tolerances(dynamics: Dynamics, start: Tensor, span: float) -> Tensor:
+    mechanism = dynamics.mechanism
+    if dynamics.drivetrain:  # What sticks at first would show no scale.
+        slipping = replace(dynamics.drivetrain, dry=None)
+        dynamics = Dynamics(mechanism, dynamics.mass, dynamics.force, slipping)
+    scale = first_scales(dynamics, start, span)[1]
+    speed = _largest(start[:, 1]) + scale * _largest(_acceleration(dynamics, start)).nan_to_num()
+    extent = _largest(start[:, 0]).clamp(min=max(mechanism._lengths.tolist(), default=0))
+    error = _EXACT * speed * scale + _ROUNDING * extent + 1e-300
+    return per_coordinate(error, error / scale, start)
 
 
 def _explain(failure: Failure, trajectory: int, time: np.ndarray) -> str:

@@ -36,7 +36,7 @@ def animate_forecast(
 
     Keep the result while it plays, or write it with ``.save("swing.gif")``.
 
-    :param mechanism: Gives the rods and the pivots, in the plane or in space.
+    :param mechanism: Gives the rods, the pivots and the rails, in the plane or in space.
     :param truth: What happened, in any form that :func:`calibration` takes.
     :param trajectory: Which start, by position.
     :param num_draws: How many of the draws to show, at most.
@@ -62,6 +62,8 @@ def animate_forecast(
     ]
     ax = _equal_axes(np.concatenate(shown), ax)
 
+    for _, point, direction in mechanism.sliders:
+        _draw_rail(ax, np.array(point), np.array(direction))
     faint = float(np.clip(1.2 / np.sqrt(len(draws)), 0.08, 1))
     linkages = [_Linkage(ax, mechanism, path, "C0", faint, 1.3) for path in draws]
     entries = {"draws": Line2D([], [], color="C0", marker="o", ms=4, linewidth=1.3)}
@@ -88,7 +90,7 @@ def animate_forecast(
 
 
 class _Linkage:
-    """The rods, the bodies and the last body's trail for one path ``(horizon, body, axis)``."""
+    """A trail, the rods, the bodies and any carts, for one path ``(horizon, body, axis)``."""
 
     def __init__(
         self,
@@ -111,13 +113,26 @@ class _Linkage:
             *ax.plot(*empty, color=colour, alpha=alpha, linewidth=width),
             *ax.plot(*empty, "o", color=colour, alpha=alpha, ms=3.5 * width, mew=0),
         ]
+        self._carts = [body for body, *_ in mechanism.sliders]
+        if self._carts:
+            self._lines += ax.plot(*empty, "s", color=colour, alpha=alpha, ms=6 * width, mew=0)
 
     def show(self, first: int, frame: int) -> list[Line2D]:
-        rods = np.concatenate([self._path[frame], self._fixed])[self._strokes]
-        parts = self._path[first : frame + 1, -1], rods, self._path[frame]
-        for line, points in zip(self._lines, parts, strict=True):
+        now = self._path[frame]
+        rods = np.concatenate([now, self._fixed])[self._strokes]
+        parts = self._path[first : frame + 1, -1], rods, now, now[self._carts]
+        for line, points in zip(self._lines, parts, strict=False):
             getattr(line, "set_data_3d", line.set_data)(*points.T)
         return self._lines
+
+
+def _draw_rail(ax: Any, point: np.ndarray, direction: np.ndarray) -> None:
+    """From one side of the axes to the other."""
+    limits = np.array([getattr(ax, f"get_{name}lim")() for name in "xyz"[: len(point)]])
+    crosses = direction != 0
+    reach = np.sort((limits - point[:, None])[crosses] / direction[crosses, None])
+    ends = point + np.outer([reach[:, 0].max(), reach[:, 1].min()], direction)
+    ax.plot(*ends.T, color="0.6", linewidth=1.5, zorder=1, label="rail")
 
 
 def _frames(horizon: np.ndarray, step: float) -> list[int]:

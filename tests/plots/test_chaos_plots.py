@@ -85,6 +85,18 @@ def test_the_animation_joins_the_bodies_and_saves_as_a_gif(dim, tmp_path):
     np.testing.assert_allclose(np.transpose(drawn), [pivot, last[1], gap, last[0], last[2], gap])
 
 
+@pytest.mark.parametrize("dim", [2, 3])
+def test_the_animation_shows_a_cart_on_its_rail(dim):
+    mechanism = pc.Mechanism(2, dim=dim, sliders=[(1, [1] * dim, [-1] + [0] * (dim - 1))])
+    position = np.random.default_rng(0).normal(size=(1, 1, 3, 2, dim))
+    forecast = xr.Dataset({"position": (FORECAST.position.dims, position)}, {"horizon": HORIZON})
+    _film = pc.animate_forecast(forecast, mechanism)
+    (ax := plt.gca()).figure.canvas.draw()
+    rail, cart = (getattr(x, "get_data_3d", x.get_data)() for x in (ax.lines[0], ax.lines[-2]))
+    np.testing.assert_allclose(np.sort(rail), [ax.get_xlim()] + [[1, 1]] * (dim - 1))
+    np.testing.assert_allclose(np.ravel(cart), position[0, 0, 0, 1])
+
+
 @pytest.mark.parametrize(
     ("call", "words"),
     [

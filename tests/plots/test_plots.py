@@ -106,6 +106,14 @@ def test_a_recording_is_seen_from_the_front_under_its_file_name():
     assert "nonsense" in ax.get_title()
 
 
+def test_a_recordings_inputs_are_drawn_as_steps():
+    data = pc.trajectories(np.ones((3, 1, 2)), [0, 1, 3], input=[[1, 4], [2, 5], [3, 6]])
+    (below,) = pc.plot_trajectories(data.assign_coords(actuator=[ODD, "elbow"])).child_axes
+    below.figure.draw_without_rendering()
+    np.testing.assert_array_equal(line(below, "elbow"), [[0, 1, 3], [4, 5, 6]])
+    assert below.lines[1].get_drawstyle() == "steps-post"
+
+
 @pytest.mark.parametrize(
     ("plot", "message"),
     [

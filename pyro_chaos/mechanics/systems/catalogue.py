@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from .chain import ChainPendulum
 from .henon_heiles import HenonHeiles
 from .pendulums import CoupledPendulums, MagneticPendulum, SpringPendulum
 from .rigid import Gyroscope, Rotor
-from .system import ChainPendulum
 
 # The first three links are those of Gruver et al. (2021).
 _LENGTHS = (1.1167, 0.9389, 1.0359, 0.85, 1.2)

@@ -1,9 +1,12 @@
 """The potential of Hénon and Heiles (1964)."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..actuators import Actuator
 from ..mechanism import Mechanism
 from ..parameters import Values, each
 from .pendulums import one_mass
@@ -19,10 +22,19 @@ class HenonHeiles(System):
 
     _positive = ("mass", "stiffness", "coupling")
 
-    def __init__(self, *, mass: float = 1.0, stiffness: float = 1.0, coupling: float = 1.0) -> None:
+    def __init__(
+        self,
+        *,
+        mass: float = 1.0,
+        stiffness: float = 1.0,
+        coupling: float = 1.0,
+        actuators: Sequence[Actuator] = (),
+    ) -> None:
         given = {"mass": mass, "stiffness": stiffness, "coupling": coupling}
         parameters = {name: each(name, value) for name, value in given.items()}
-        super().__init__(Mechanism(1), one_mass, self._stored, parameters=parameters)
+        super().__init__(
+            Mechanism(1), one_mass, self._stored, parameters=parameters, actuators=actuators
+        )
 
     @staticmethod
     def _stored(position: Tensor, p: Values) -> Tensor:

@@ -7,13 +7,14 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from ..actuators import Actuator
 from ..mechanism import Mechanism
 from ..parameters import Values, checked, each
 from .starts import State, across, generator, hanging
 from .system import System
 
 # Starts are scaled by the pace of a pendulum on Earth, whatever the system's own gravity.
-_GRAVITY = 9.81
+EARTH = 9.81
 
 
 def one_mass(values: Values) -> Tensor:
@@ -37,10 +38,17 @@ class SpringPendulum(System):
         length: float = 1.0,
         gravity: float = 9.81,
         dim: int = 3,
+        actuators: Sequence[Actuator] = (),
     ) -> None:
         given = {"mass": mass, "stiffness": stiffness, "length": length, "gravity": gravity}
         parameters = {name: each(name, value) for name, value in given.items()}
-        super().__init__(Mechanism(1, dim=dim), one_mass, self._stored, parameters=parameters)
+        super().__init__(
+            Mechanism(1, dim=dim),
+            one_mass,
+            self._stored,
+            parameters=parameters,
+            actuators=actuators,
+        )
 
     @staticmethod
     def _stored(x: Tensor, p: Values) -> Tensor:
@@ -55,7 +63,7 @@ class SpringPendulum(System):
         rng, length, dim = generator(count, seed), self.parameters["length"], self.mechanism.dim
         direction = _ring(rng, count, dim, 2.4, 3.0)
         reach = length * rng.uniform(0.8, 1.2, (count, 1, 1))
-        speed = 0.2 * np.sqrt(_GRAVITY * length)
+        speed = 0.2 * np.sqrt(EARTH * length)
         return reach * direction, speed * rng.standard_normal(direction.shape)
 
 
@@ -80,6 +88,7 @@ class CoupledPendulums(System):
         stiffness: ArrayLike = 10.0,
         spacing: float = 1.0,
         gravity: float = 9.81,
+        actuators: Sequence[Actuator] = (),
     ) -> None:
         if np.ndim(masses) != 1 or len(masses) < 2:
             raise ValueError(f"masses is {masses!r}; it must list two or more, one for each bob.")
@@ -94,7 +103,9 @@ class CoupledPendulums(System):
             "gravity": each("gravity", gravity),
         }
         mechanism = Mechanism(bobs, dim=3, pivots=pivots)
-        super().__init__(mechanism, self._masses, self._stored, parameters=parameters)
+        super().__init__(
+            mechanism, self._masses, self._stored, parameters=parameters, actuators=actuators
+        )
 
     @staticmethod
     def _masses(p: Values) -> Tensor:
@@ -115,7 +126,7 @@ class CoupledPendulums(System):
         rng, lengths = generator(count, seed), self.parameters["lengths"][:, None]
         direction = hanging(0.5 * rng.standard_normal((count, len(lengths), 2)))
         pivots = np.array([point for _, point, _ in self.mechanism.pivots])
-        speed = 0.3 * np.sqrt(_GRAVITY * lengths)
+        speed = 0.3 * np.sqrt(EARTH * lengths)
         return pivots + lengths * direction, speed * across(direction, rng)
 
 
@@ -141,6 +152,7 @@ class MagneticPendulum(System):
         magnets: ArrayLike = ((0.1, 0.0, -1.05), (-0.1, 0.0, -1.05)),
         strength: ArrayLike = 0.007,
         gravity: float = 9.81,
+        actuators: Sequence[Actuator] = (),
     ) -> None:
         places, rod = checked("magnets", magnets).numpy(), float(each("length", length))
         if places.ndim != 2 or places.shape[1] != 3:
@@ -155,7 +167,9 @@ class MagneticPendulum(System):
             "gravity": each("gravity", gravity),
         }
         mechanism = Mechanism.chain([rod], dim=3)
-        super().__init__(mechanism, one_mass, self._stored, parameters=parameters)
+        super().__init__(
+            mechanism, one_mass, self._stored, parameters=parameters, actuators=actuators
+        )
 
     @staticmethod
     def _stored(x: Tensor, p: Values) -> Tensor:
@@ -171,7 +185,7 @@ class MagneticPendulum(System):
         """Positions and velocities ``(count, 1, 3)``: nudges from 0.25 to 0.6 rad out."""
         rng, length = generator(count, seed), self.parameters["length"]
         direction = _ring(rng, count, 3, 0.25, 0.6)
-        return length * direction, 0.1 * np.sqrt(_GRAVITY * length) * across(direction, rng)
+        return length * direction, 0.1 * np.sqrt(EARTH * length) * across(direction, rng)
 
 
 def _ring(rng: np.random.Generator, count: int, dim: int, low: float, high: float) -> np.ndarray:

@@ -12,6 +12,7 @@ import torch
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 
+from ..actuators import Actuator
 from ..mechanism import Mechanism
 from ..parameters import Values, each
 from .starts import State, generator
@@ -55,6 +56,7 @@ class Gyroscope(System):
         distance: float = 0.5,
         radius: float = 1.0,
         gravity: float = 9.81,
+        actuators: Sequence[Actuator] = (),
     ) -> None:
         given = {"mass": mass, "distance": distance, "radius": radius, "gravity": gravity}
         p = {name: each(name, x, positive=name in self._positive) for name, x in given.items()}
@@ -66,7 +68,14 @@ class Gyroscope(System):
             pivots=[(body, (0, 0, 0), lengths[body]) for body in range(3)],
             rods=[(a, b, lengths[2 + a + b]) for a, b in combinations(range(3), 2)],
         )
-        super().__init__(mechanism, self._inertia, self._height_energy, parameters=p)
+        super().__init__(
+            mechanism,
+            self._inertia,
+            self._height_energy,
+            parameters=p,
+            actuators=actuators,
+            carried=self._shares,
+        )
 
     @staticmethod
     def _lengths(p: Values) -> Tensor:
@@ -79,6 +88,10 @@ class Gyroscope(System):
         moments = _second_moments(p["inertia"])
         # The third axis is the centre of mass over its distance, and needs no point of its own.
         return _mass_matrix(p["mass"] + moments[2] / p["distance"] ** 2, moments[:2], p["radius"])
+
+    @staticmethod
+    def _shares(p: Values) -> Tensor:
+        return p["mass"] * p["mass"].new_tensor([1, 0, 0])
 
     @staticmethod
     def _height_energy(x: Tensor, p: Values) -> Tensor:
@@ -113,13 +126,24 @@ class Rotor(System):
     _positive = ("mass", "inertia", "radius")
 
     def __init__(
-        self, *, mass: float = 1.0, inertia: Sequence[float] = (0.3, 0.5, 0.7), radius: float = 1.0
+        self,
+        *,
+        mass: float = 1.0,
+        inertia: Sequence[float] = (0.3, 0.5, 0.7),
+        radius: float = 1.0,
+        actuators: Sequence[Actuator] = (),
     ) -> None:
         p = {"mass": each("mass", mass), "radius": each("radius", radius, positive=True)}
         p["inertia"] = _checked_inertia(inertia, flat=False)
         reach = float(p["radius"])
         rods = [(a, b, reach * (2**0.5 if a else 1)) for a, b in combinations(range(4), 2)]
-        super().__init__(Mechanism(4, dim=3, rods=rods), self._inertia, self._free, parameters=p)
+        super().__init__(
+            Mechanism(4, dim=3, rods=rods),
+            self._inertia,
+            self._free,
+            parameters=p,
+            actuators=actuators,
+        )
 
     @staticmethod
     def _inertia(p: Values) -> Tensor:

@@ -1,6 +1,7 @@
 """True systems, to simulate recordings with."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,17 @@ from torch import Tensor
 
 from ...data.recordings import trajectories
 from ...runtime.limits import check_memory
+from ..actuators import Actuator, Actuators
 from ..constraints import differentiating
+from ..drive import Drive, checked_input
 from ..dynamics import Dynamics
+from ..inputs import Inputs
 from ..manifold import check_fit, check_shape, distance, project
 from ..mechanism import Mechanism, check_mechanism
 from ..parameters import Values, check_mass, checked, each
 from ..potential import Potential
 from ..simulation import MAX_STEPS, simulate
-from .starts import State, chain_starts, generator
+from .loads import checked_loads, loaded, rotor_energy
 
 
 class System:
@@ -31,10 +35,23 @@ class System:
         are ``parameters``, a dict of them all, as tensors, is its second argument.
     :param parameters: Numbers or arrays by name, which :meth:`field` and :class:`SystemModel` can
         vary.
+    :param actuators: A :class:`Torque`, :class:`Force` or :class:`MovingPivot` for each input.
+    :param carried: For a moving pivot and a mass matrix: each body's weight over gravity, in kg,
+        or a function like ``mass``. A uniform bar gives half of its mass to each end.
+    :param dry_friction: The force in N at each slider, and then the torque in N m at each joint,
+        that a slip takes. Under less, it sticks. One number stands for all.
+    :param viscous_friction: Likewise, for each m/s or rad/s.
+    :param rotor_inertia: Likewise, a motor's in kg or kg m², times its gear ratio squared. Each of
+        these three becomes a parameter if it is given.
     """
 
     #: The parameters that must be above zero.
     _positive: tuple[str, ...] = ()
+    # These defaults also serve older pickles.
+    actuators: tuple[Actuator, ...] = ()
+    _actuators: Actuators | None = None
+    _loads: tuple[str, ...] = ()
+    _carried: Tensor | Callable[[Values], Tensor] | None = None
 
     def __init__(
         self,
@@ -43,6 +60,11 @@ class System:
         potential: Callable[..., Tensor],
         *,
         parameters: Mapping[str, Any] | None = None,
+        actuators: Sequence[Actuator] = (),
+        carried: ArrayLike | Callable[[Values], Tensor] | None = None,
+        dry_friction: ArrayLike | None = None,
+        viscous_friction: ArrayLike | None = None,
+        rotor_inertia: ArrayLike | None = None,
     ) -> None:
         check_mechanism(mechanism)
         self.mechanism = mechanism
@@ -55,13 +77,36 @@ class System:
             if "mass" in self._values:
                 raise ValueError("parameters has a 'mass', so mass must be a function of them.")
             self._values["mass"] = torch.tensor(np.asarray(mass, dtype=float))
+        loads = checked_loads(
+            mechanism,
+            dry_friction=dry_friction,
+            viscous_friction=viscous_friction,
+            rotor_inertia=rotor_inertia,
+        )
+        if twice := sorted(loads.keys() & self._values):
+            raise ValueError(f"{twice} are given by keyword and in parameters. Rename the latter.")
+        self._values, self._loads = self._values | loads, tuple(loads)
         matrix = self._mass_at(self._values)
         check_mass(matrix, mechanism.num_bodies)
         self.mass = matrix.numpy().copy()
         self._potential = self._potential_at(self._values)
         with differentiating("potential"):
             self._potential.force(mechanism._generic_points().unsqueeze(-1))
-        self._dynamics = Dynamics(mechanism, matrix[None], self._force)
+        self._actuators = Actuators(mechanism, actuators)
+        self.actuators = self._actuators.each
+        if carried is not None:
+            self._carried = (
+                carried
+                if callable(carried)
+                else torch.tensor(each("carried", carried, len(matrix)))
+            )
+        elif (
+            self._actuators.shakes and mechanism.pivots and self._given_mass(self._values).dim() > 1
+        ):
+            raise ValueError(
+                "A mass matrix does not say how much of an arm its moving pivot bears. Give "
+                "carried=, each body's weight over gravity: m/2 from each uniform bar at it."
+            )
 
     @property
     def parameters(self) -> dict[str, np.ndarray]:
@@ -72,7 +117,7 @@ class System:
         """The equations of motion as ``field(t, z, *values)``, in plain torch, for :func:`solve`.
 
         z is the flattened positions, then the flattened velocities. It must start on the
-        constraints: the rods keep the lengths that they have there.
+        constraints: the rods keep the lengths that they have there. Any actuators' inputs are zero.
 
         :param names: The parameters whose values the field takes. The others keep theirs.
         """
@@ -86,9 +131,7 @@ class System:
                     f"needs {np.prod(shape)} (positions, then velocities) and one for each of "
                     f"{list(names)}."
                 )
-            values = self._with(dict(zip(names, given, strict=True)))
-            potential, mass = self._potential_at(values), self._mass_at(values)[None]
-            dynamics = Dynamics(self._mechanism_at(values), mass, lambda x, v: potential.force(x))
+            dynamics = self._dynamics_at(self._with(dict(zip(names, given, strict=True))))
             return dynamics.vector_field(z.double().reshape(shape)).reshape(z.shape).to(z.dtype)
 
         return field
@@ -107,8 +150,11 @@ class System:
             for name, value in given.items()
         }
 
+    def _given_mass(self, values: Values) -> Tensor:
+        return self._mass(values) if callable(self._mass) else values["mass"]
+
     def _mass_at(self, values: Values) -> Tensor:
-        mass = self._mass(values) if callable(self._mass) else values["mass"]
+        mass = self._given_mass(values)
         return mass.diag_embed() if mass.dim() == 1 else mass
 
     def _potential_at(self, values: Values) -> Potential:
@@ -120,8 +166,29 @@ class System:
     def _force(self, position: Tensor, velocity: Tensor) -> Tensor:
         return self._potential.force(position)
 
+    @property
+    def _dynamics(self) -> Dynamics:
+        return self._dynamics_at()
+
+    def _dynamics_at(self, values: Values | None = None, input: Tensor | None = None) -> Dynamics:
+        """:param input: ``(input, batch)``, before the gains. It is zero by default."""
+        own, actuators = values or self._values, self._actuators
+        mass, potential = self._mass_at(own)[None], self._potential_at(own)
+        mechanism = self._mechanism_at(own) if values else self.mechanism
+        force = (lambda x, v: potential.force(x)) if values else self._force
+        dynamics = loaded(mechanism, mass, force, {name: own[name] for name in self._loads})
+        if input is None or actuators is None:
+            return dynamics
+        carried = self._carried(own) if callable(self._carried) else self._carried
+        shares = mass.sum(-1) if carried is None else carried[None]
+        acting = (actuators.gain[:, None] * input)[None]
+        return dynamics.plus(lambda x, v: actuators.force(x, acting, shares))
+
     def energy(self, motion: xr.Dataset) -> xr.DataArray:
-        """The energy in joules of recorded or forecast motion, which must have velocities."""
+        """The energy in joules of recorded or forecast motion, which must have velocities.
+
+        It includes the rotors'. With a moving pivot, it is the energy as seen from the support.
+        """
         if "velocity" not in motion:
             raise ValueError("motion has no velocity, which the kinetic energy needs.")
         position, velocity = (
@@ -130,10 +197,23 @@ class System:
         check_shape(self.mechanism, position.shape, "motion")
         v = velocity.to_numpy()
         kinetic = 0.5 * np.einsum("...ia,ij,...ja->...", v, self.mass, v)
-        potential = self._potential.value(torch.tensor(position.to_numpy())).numpy()
+        x = torch.tensor(position.to_numpy())
+        if "rotor_inertia" in self._loads:
+            inertia = self._values["rotor_inertia"]
+            kinetic += rotor_energy(
+                self.mechanism, inertia, x.double(), torch.tensor(v).double()
+            ).numpy()
+        potential = self._potential.value(x).numpy()
         return position.isel(body=0, axis=0, drop=True).copy(data=kinetic + potential).rename()
 
-    def simulate(self, position: ArrayLike, velocity: ArrayLike, time: ArrayLike) -> xr.Dataset:
+    def simulate(
+        self,
+        position: ArrayLike,
+        velocity: ArrayLike,
+        time: ArrayLike,
+        *,
+        input: ArrayLike | None = None,
+    ) -> xr.Dataset:
         """Exact recordings, with velocities, from the given states at ``time[0]``.
 
         Each position is first moved onto the constraints, and its velocity loses the part that
@@ -142,6 +222,9 @@ class System:
         :param position: ``(trajectory, body, axis)``, or ``(body, axis)`` for one start.
         :param velocity: The same shape, or anything that broadcasts with it, such as 0.
         :param time: Increasing times in seconds, ``(frame,)``.
+        :param input: For a system with actuators: ``(trajectory, frame, actuator)``, ``(frame,
+            actuator)`` for all trajectories, or one number. A frame's input acts until the next
+            frame, and the first has held before. One start may serve many trajectories' inputs.
         """
         clock = np.array(time, dtype=float)
         rising = clock.ndim == 1 and np.isfinite(clock).all() and (np.diff(clock) > 0).all()
@@ -149,14 +232,22 @@ class System:
             raise ValueError(
                 f"time must be one array of 2 to {MAX_STEPS:,} finite, increasing times."
             )
-        start = self._start(position, velocity)
+        start, drive = self._start(position, velocity), None
+        u = checked_input(
+            input, len(self.actuators), len(start) if len(start) > 1 else None, len(clock)
+        )
+        start = start if u is None else start.expand(len(u), -1, -1, -1)
         check_memory(
-            8 * start.numel() * (3 * len(clock) + 40),
+            8 * (start.numel() * (3 * len(clock) + 40) + (0 if u is None else 3 * u.size)),
             f"Simulating {len(start):,} trajectories of {len(clock):,} frames",
             "Ask for fewer, or in several calls.",
         )
-        paths = simulate(self._dynamics, start, clock).numpy()
-        return trajectories(paths[:, :, 0], clock, paths[:, :, 1])
+        if u is not None and self._actuators:
+            value = torch.tensor(np.where(np.isnan(u), u[:, -2:-1], u))
+            inputs = Inputs(torch.tensor(clock - clock[0]).expand(len(u), -1), value)
+            drive = Drive(inputs, self._actuators.delay)
+        paths = simulate(partial(self._dynamics_at, None), start, clock, drive).numpy()
+        return trajectories(paths[:, :, 0], clock, paths[:, :, 1], input=u)
 
     @torch.no_grad()
     def _start(self, position: ArrayLike, velocity: ArrayLike) -> Tensor:
@@ -174,65 +265,3 @@ class System:
         worst = int(distance(self.mechanism, state[:, 0]).argmax())
         check_fit(self.mechanism, state[worst : worst + 1, 0], f"position[{worst}]")
         return project(self.mechanism, state)
-
-
-class ChainPendulum(System):
-    """Rods end to end from a pivot at the origin, under gravity. The bodies are their far ends.
-
-    :param lengths: The rods in m, from the pivot out.
-    :param masses: One for each link in kg; 1 each by default.
-    :param rigid_arms: Whether each mass is spread evenly along its rod, or is a point at its end.
-    """
-
-    _positive = ("lengths", "masses")
-
-    def __init__(
-        self,
-        lengths: Sequence[float] = (1.0, 1.0),
-        masses: Sequence[float] | None = None,
-        *,
-        gravity: float = 9.81,
-        dim: int = 2,
-        rigid_arms: bool = False,
-    ) -> None:
-        mechanism = Mechanism.chain(lengths, dim=dim)
-        if masses is not None and np.shape(masses) != (len(lengths),):
-            raise ValueError(f"masses is {masses!r}; {len(lengths)} rods need one mass each.")
-        self._rigid_arms = bool(rigid_arms)
-        parameters = {
-            "lengths": lengths,
-            "masses": np.ones(len(lengths)) if masses is None else masses,
-            "gravity": each("gravity", gravity),
-        }
-        super().__init__(mechanism, self._inertia, self._height_energy, parameters=parameters)
-        self._weight = self._potential.force(mechanism._generic_points().unsqueeze(-1))
-
-    def _centres(self) -> Tensor:
-        """Each link's centre of mass, as a combination of the bodies."""
-        own = torch.eye(self.mechanism.num_bodies, dtype=torch.float64)
-        return (own + own.roll(-1, 1).tril(-1)) / 2 if self._rigid_arms else own
-
-    def _inertia(self, values: Values) -> Tensor:
-        masses, centres = values["masses"], self._centres()
-        if not self._rigid_arms:
-            return masses
-        # A bar's inertia about its centre is m/12 on the difference of its ends.
-        rods = 2 * (torch.eye(len(centres)).to(centres) - centres)
-        return (centres.T * masses) @ centres + (rods.T * masses / 12) @ rods
-
-    def _height_energy(self, position: Tensor, values: Values) -> Tensor:
-        return values["gravity"] * (values["masses"] * (self._centres() @ position[:, -1])).sum()
-
-    def _mechanism_at(self, values: Values) -> Mechanism:
-        return self.mechanism._resized(values["lengths"])
-
-    def _force(self, position: Tensor, velocity: Tensor) -> Tensor:
-        return self._weight.expand_as(position)
-
-    def random_starts(self, count: int, *, seed: int = 0) -> State:
-        """Positions and velocities ``(count, body, axis)`` as in Gruver et al. (2021).
-
-        Angles from hanging and their rates are standard normal. Cartesian noise is added, and the
-        state is projected onto the rods. Three links of about 1 m are mostly chaotic from there.
-        """
-        return chain_starts(self.mechanism, count, generator(count, seed))
