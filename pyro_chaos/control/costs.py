@@ -9,15 +9,14 @@ import torch
 from torch import Tensor
 from torch.func import vmap
 
-# The weight of the distance from the goal at the deadline, beside 1 for the inputs. With less a
-# plan ends short of the goal, and with more the search finds it less often.
-_FINAL = 100.0
+# Beyond this share of the mechanism's size, the cost grows as the distance and not as its square.
+# With more, a far goal is rushed at with saturated inputs. With less, the last steps are slow.
+_NEAR = 0.02
 # The share of the duration in which that weight grows by e. With more a plan arrives early, and
 # uses larger inputs. With less it has no time to settle.
 _RAMP = 0.04
-# A draw's risk grows as its cost up to about this, and then as its log, so that one that is lost
-# cannot outweigh the rest. With less, small savings of input would count as much as a failure.
-_MISSED = 1.0
+# The cost of a draw that blows up, which is far above that of one that falls.
+_LOST = 1e3
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -32,24 +31,24 @@ class Cost(ABC):
     began: float = 0.0
 
     @abstractmethod
-    def running(self, times: Tensor, point: Tensor, hurry: Tensor) -> Tensor:
+    def running(self, times: Tensor, point: Tensor, urgency: Tensor) -> Tensor:
         """Each step's cost, of states and inputs end to end.
 
-        :param hurry: ``(batch,)``: the least weight of the distance from a goal.
+        :param urgency: ``(batch,)``: the weight of the distance from a goal at its deadline.
         """
 
     @abstractmethod
-    def derivatives(self, times: Tensor, point: Tensor, hurry: Tensor) -> tuple[Tensor, Tensor]:
+    def derivatives(self, times: Tensor, point: Tensor, urgency: Tensor) -> tuple[Tensor, Tensor]:
         """Its gradient, and its Hessian without any negative curvature."""
 
-    def total(self, times: Tensor, state: Tensor, given: Tensor, hurry: Tensor) -> Tensor:
-        each = self.running(times + self.began, torch.cat([state, given], -1), hurry)
+    def total(self, times: Tensor, state: Tensor, given: Tensor, urgency: Tensor) -> Tensor:
+        each = self.running(times + self.began, torch.cat([state, given], -1), urgency)
         return each.mean(-1).nan_to_num(nan=torch.inf, posinf=torch.inf)
 
     def expand(
-        self, times: Tensor, state: Tensor, given: Tensor, hurry: Tensor
+        self, times: Tensor, state: Tensor, given: Tensor, urgency: Tensor
     ) -> tuple[Tensor, Tensor]:
-        return self.derivatives(times + self.began, torch.cat([state, given], -1), hurry)
+        return self.derivatives(times + self.began, torch.cat([state, given], -1), urgency)
 
     def ending(self, duration: float) -> Self:
         """For a plan that is to take so long from its beginning."""
@@ -62,7 +61,9 @@ class Cost(ABC):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class GoalCost(Cost):
-    """w(t) |x − goal|² + |u − steady|², where w grows until the deadline.
+    """w(t) |x − goal| + |u − steady|², where w grows until the deadline.
+
+    A draw's risk is log(1 + cost), so that one that is lost cannot outweigh the rest.
 
     :param target: The state and the input that hold the goal.
     :param moving: The numbers in x: those of the positions and the velocities.
@@ -73,24 +74,31 @@ class GoalCost(Cost):
     deadline: float
     duration: float
 
-    def running(self, times: Tensor, point: Tensor, hurry: Tensor) -> Tensor:
-        return (self._weights(times, hurry) * (point - self.target).square()).sum(-1)
+    def running(self, times: Tensor, point: Tensor, urgency: Tensor) -> Tensor:
+        squares = self.metric * (point - self.target).square()
+        distance = self._distance(squares) - _NEAR
+        return self._weight(times, urgency) * distance + squares[..., self.moving :].sum(-1)
 
-    def derivatives(self, times: Tensor, point: Tensor, hurry: Tensor) -> tuple[Tensor, Tensor]:
-        weights = 2 * self._weights(times, hurry)
-        return weights * (point - self.target), weights.diag_embed().expand(len(point), -1, -1, -1)
+    def derivatives(self, times: Tensor, point: Tensor, urgency: Tensor) -> tuple[Tensor, Tensor]:
+        """The Hessian is that of the parabola that touches the cost from above."""
+        error = point - self.target
+        slope = self._weight(times, urgency) / self._distance(self.metric * error.square())
+        bend = self.metric * slope[..., None].where(torch.arange(len(self.metric)) < self.moving, 2)
+        return bend * error, bend.diag_embed()
 
     def ending(self, duration: float) -> Self:
         return replace(self, deadline=self.began + duration, duration=duration)
 
     def risk(self, total: Tensor) -> tuple[Tensor, Tensor]:
-        total = total.clamp(max=1e3 * _FINAL)
-        return (total / _MISSED).log1p(), 1 / (_MISSED + total)
+        total = total.clamp(max=_LOST)
+        return total.log1p(), 1 / (1 + total)
 
-    def _weights(self, times: Tensor, hurry: Tensor) -> Tensor:
-        ramp = ((times - self.deadline).clamp(max=0) / (_RAMP * self.duration)).exp()
-        weight = (hurry[:, None] + _FINAL * ramp)[..., None]
-        return self.metric * weight.where(torch.arange(len(self.metric)) < self.moving, 1.0)
+    def _distance(self, squares: Tensor) -> Tensor:
+        return (squares[..., : self.moving].sum(-1) + _NEAR**2).sqrt()
+
+    def _weight(self, times: Tensor, urgency: Tensor) -> Tensor:
+        early = (times - self.deadline).clamp(max=0) / (_RAMP * self.duration)
+        return urgency[:, None] * early.exp()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -99,16 +107,16 @@ class OwnCost(Cost):
 
     function: Callable[[Tensor, Tensor], Tensor]
 
-    def running(self, times: Tensor, point: Tensor, hurry: Tensor) -> Tensor:
+    def running(self, times: Tensor, point: Tensor, urgency: Tensor) -> Tensor:
         each = vmap(self.function)(times.repeat(len(point)), point.flatten(0, 1))
         return each.view(point.shape[:2])
 
     @torch.enable_grad()
-    def derivatives(self, times: Tensor, point: Tensor, hurry: Tensor) -> tuple[Tensor, Tensor]:
+    def derivatives(self, times: Tensor, point: Tensor, urgency: Tensor) -> tuple[Tensor, Tensor]:
         # Each number gets a copy of the paths, so that one more pass gives every row.
         size, units = point.shape[-1], self.metric.where(self.metric > 0, 1.0).rsqrt()
         copies = (point / units).repeat(size, 1, 1).requires_grad_()
-        total = self.running(times, copies * units, hurry).sum() + 0 * copies.square().sum()
+        total = self.running(times, copies * units, urgency).sum() + 0 * copies.square().sum()
         (gradient,) = torch.autograd.grad(total, copies, create_graph=True)
         gradient = gradient.unflatten(0, (size, -1))
         (rows,) = torch.autograd.grad(gradient.diagonal(0, 0, 3).sum(), copies)

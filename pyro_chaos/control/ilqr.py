@@ -21,7 +21,7 @@ def improve(
     cost: Cost,
     policies: Policy,
     ceiling: Tensor,
-    hurry: Tensor,
+    urgency: Tensor,
     iterations: int,
     damping: float,
 ) -> tuple[Policy, Tensor, Tensor]:
@@ -31,19 +31,19 @@ def improve(
     holds an unstable motion near where it was linearised.
 
     :param ceiling: For each policy, the share of the limits that it may use.
-    :param hurry: For each, as for `Cost.running`.
+    :param urgency: For each, as for `Cost.running`.
     :return: Policies along the new paths, their costs, and their last `Plant.linearise`.
     """
     state, given = (x[:, 0].nan_to_num() for x in plant.follow(policies, ceiling))
     times, metric = plant.step * torch.arange(state.shape[1]).to(state), cost.metric.diag()
-    least, gain = cost.total(times, state, given, hurry), policies.gain.clone()
+    least, gain = cost.total(times, state, given, urgency), policies.gain.clone()
     dampings, active = torch.full_like(least, damping), torch.ones_like(least, dtype=torch.bool)
     jacobian = state.new_zeros(*state.shape, len(metric))
     for _ in range(iterations):
         if not len(own := active.nonzero()[:, 0]):
             break
         jacobian[own] = plant.linearise(state[own], given[own])[1]
-        gradient, hessian = cost.expand(times, state[own], given[own], hurry[own])
+        gradient, hessian = cost.expand(times, state[own], given[own], urgency[own])
         for _ in range(_TRIES):
             room, before = ceiling[own, None, None], least[own]
             damped = hessian + dampings[own, None, None, None] * metric
@@ -51,12 +51,12 @@ def improve(
             change, feedback = backward(jacobian[own], gradient, damped, *bounds)
             trial = Policy(given[own] + change, state[own], feedback)
             path, used = (x[:, 0] for x in plant.follow(trial, ceiling[own]))
-            better = (found := cost.total(times, path, used, hurry[own])) < before
+            better = (found := cost.total(times, path, used, urgency[own])) < before
             for kept, new in ((state, path), (given, used), (gain, feedback), (least, found)):
                 kept[own[better]] = new[better]
-            settled = better & (before - found < _SETTLED * found.abs() / (1 + dampings[own]))
+            small = _SETTLED * found.abs().clamp(max=1) / (1 + dampings[own])
             dampings[own] *= torch.where(better, 1 / _DOWN, _UP)
-            active[own] = ~settled & (dampings[own] < _STUCK)
+            active[own] = ~(better & (before - found < small)) & (dampings[own] < _STUCK)
             own, gradient, hessian = own[~better], gradient[~better], hessian[~better]
             if not len(own):
                 break

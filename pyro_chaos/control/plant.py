@@ -61,15 +61,19 @@ class Plant:
         """``(..., 2, body, axis)``."""
         return state[..., : 2 * self.size].unflatten(-1, (2, self.flow.mechanism.num_bodies, -1))
 
-    def follow(self, policies: Policy, ceiling: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def follow(
+        self, policies: Policy, ceiling: Tensor | None = None, stride: int = 0
+    ) -> tuple[Tensor, Tensor]:
         """The states and inputs, ``(policy, draw, step, ...)``, which are NaN after a blow-up.
 
         :param ceiling: ``(policy,)``: the share of the limits that each may use.
+        :param stride: After each so many steps, a path goes on from the policy's own state.
         """
         count, steps = shape = policies.input.shape[:2]
         ceiling = policies.input.new_ones(count) if ceiling is None else ceiling
         first, run = (torch.arange(steps) == 0).repeat(count), closed_loop_of(self.flow)
-        rows = first, first & False, ceiling.repeat_interleave(steps)
+        alone = (torch.arange(steps) % stride == 0).repeat(count) if stride else first & False
+        rows = first, alone, ceiling.repeat_interleave(steps)
         flat, found = Policy(*(x.flatten(0, 1) for x in policies)), []
         for draw in range(len(self)):
             member = Member(*(x[draw] for x in self._members))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .plant import Plant
 from .policy import Policy
-from .task import Task
+from .task import URGENCY, Task
 
 # The knots of those changes. More fit the draws at hand, and fewer cannot follow the swings.
 _KNOTS = 12
@@ -44,7 +44,7 @@ def refine(draws: Plant, task: Task, policy: Policy) -> Policy:
         if (gained := risk.mean() - risks[best].mean()) > 0:
             policy, paths = trials.pick(best), (found[0][best], found[1][best])
             risk, weight = risks[best][0], weights[best][0]
-        if not gained > _SETTLED * risk.mean().abs():
+        if not gained > _SETTLED * risk.mean().abs().clamp(max=1):
             break
     return policy
 
@@ -60,23 +60,25 @@ def _gauss_newton(
 ) -> tuple[Tensor, Tensor]:
     """The risk's gradient and curvature, from each draw's own sensitivities to the unknowns."""
     state, given = (x[0].nan_to_num(0, 0, 0) for x in paths)
-    _, planned, gain = task.whole(policy).pick(0)
-    error, (count, steps, inputs) = state - planned, given.shape
+    _, path, gain = task.whole(policy).pick(0)
+    error, (count, steps, inputs) = state - path, given.shape
     # The derivatives of a draw that has left the path grow without bound, and say nothing.
     near = (draws.motion(error)[:, :, 0].norm(dim=-1).amax(-1) < task.size).cumprod(1)
     times = draws.step * torch.arange(steps).to(state)
-    slope, bend = task.cost.expand(times, state, given, times[:1].expand(count))
+    slope, bend = task.cost.expand(times, state, given, URGENCY)
     weight = weight[:, None, None] * near[..., None]
     slope, bend = weight * slope, weight[..., None] * bend
-    jacobian = torch.stack([draws.linearise(state[k], given[k], k)[1] for k in range(count)])
-    jacobian = jacobian * near[..., None, None]
+    # In the hold, a draw's derivatives hardly change.
+    planned, end = torch.arange(steps).clamp(max=task.steps), task.steps + 1
+    each = [draws.linearise(state[k, :end], given[k, :end], k)[1] for k in range(count)]
+    jacobian = torch.stack(each)[:, planned] * near[..., None, None]
     features = torch.nn.functional.pad((gain * error[:, :, None]) @ blocks, (1, 0), value=1.0)
     features = (features[..., None, :] * torch.eye(inputs)[..., None]).flatten(-2)
     free, size = (given.abs() < 1)[..., None], hats.shape[1] * features.shape[-1]
     moved = state.new_zeros(count, state.shape[2], size)
     gradient, curvature = state.new_zeros(size), state.new_zeros(size, size)
     for k in range(steps):
-        direct = (hats[min(k, task.steps), :, None] * features[:, k, :, None]).flatten(-2)
+        direct = (hats[planned[k], :, None] * features[:, k, :, None]).flatten(-2)
         both = torch.cat([moved, free[:, k] * (gain[k] @ moved + direct)], 1)
         gradient += slope[:, k].flatten() @ both.flatten(0, 1)
         curvature.addmm_(both.flatten(0, 1).T, (bend[:, k] @ both).flatten(0, 1))

@@ -11,14 +11,18 @@ from .feedback import tracking
 from .ilqr import improve
 from .plant import Plant
 from .policy import Policy
-from .task import Task
+from .task import URGENCY, Task, pushes
 
-# The shares of the limits that a path may use, and the least weights of its distance from the goal.
-# A low share leaves more to the feedback, and a high weight leaves more time, if either can be had.
-_CEILINGS, _HURRIES = (0.6, 0.8, 1.0), (0.01, 0.3)
-# Random starts for each pair of those, and their iterations. With fewer, a swing-up is missed more
-# often. More only cost time.
-_STARTS, _ITERATIONS = 2, 40
+# A start for each combination of: the share of the limits that a path may use, the first weight of
+# its distance from the goal, and the sd of its first inputs over that share. Low values give gentle
+# paths with input in reserve, but may never leave the start. High ones saturate, and set off chaos.
+_CEILINGS, _URGENCIES, _PUSHES = (0.5, 0.75, 1.0), (4.0, 16.0, 64.0), (0.2, 0.6)
+# The iterations before the worse half is dropped, and after it. With fewer, paths end short of the
+# goal, and more only cost time.
+_FIRST, _LATER = 20, 30
+# The factor on the weights in a second search, if the first falls short. With less it would do so
+# too, and with more it would be slow to converge.
+_HARDER = 8.0
 # The costs of feedback that are tried. With less it amplifies noise, and with more it is slack.
 _THRIFTS = (0.03, 0.3, 3.0)
 # The steps of the search, unless the mechanism needs more. Fewer could not time the pushes.
@@ -29,54 +33,55 @@ class Style(NamedTuple):
     """What tells one search from another, each ``(policy,)``. See `improve` and `tracking`."""
 
     ceiling: Tensor
-    hurry: Tensor
+    urgency: Tensor
     thrift: Tensor
 
 
 def search(centre: Plant, draws: Plant, task: Task) -> tuple[Policy, Style]:
     """A batch of one. It uses torch's global generator."""
-    stride = max(min(task.steps // _COARSE, int(task.time / 2 / centre.step)), 1)
-    coarse, steps = replace(centre, step=stride * centre.step), math.ceil(task.steps / stride)
-    settings = (centre.limits.new_tensor(x) for x in (_CEILINGS, _HURRIES))
-    ceiling, hurry = torch.cartesian_prod(*settings).repeat(_STARTS, 1).T
-    paths = _pushes(coarse, task, ceiling, steps + 1)
-    paths = improve(coarse, task.cost, paths, ceiling, hurry, _ITERATIONS, 1.0)[0]
-
-    paths = _refilled(centre, paths.at(torch.arange(task.steps + 1) / stride))
+    paths, ceiling, urgency = _coarse(centre, task, 1.0)
+    if task.falls_short(centre, paths.state):
+        paths, ceiling, urgency = _coarse(centre, task, _HARDER)
     jacobian = centre.linearise(paths.state, paths.input)[1]
     paths = tracking(paths, jacobian, task.cost.metric, 0 * ceiling + 1, task.hold)
-    paths, _, jacobian = improve(centre, task.cost, paths, ceiling, hurry, 3, 0.1)
+    paths, _, jacobian = improve(centre, task.cost, paths, ceiling, urgency, 3, 0.1)
 
     own = torch.arange(len(ceiling)).repeat(len(_THRIFTS))
     thrift = ceiling.new_tensor(_THRIFTS).repeat_interleave(len(ceiling))
     policies = tracking(paths.pick(own), jacobian[own], task.cost.metric, thrift, task.hold)
     best = _best(policies, draws, task)
-    return policies.pick(best), Style(ceiling[own[best]], hurry[own[best]], thrift[best])
+    return policies.pick(best), Style(ceiling[own[best]], urgency[own[best]], thrift[best])
 
 
 def again(centre: Plant, task: Task, policy: Policy, style: Style) -> Policy:
     """One more iteration, from where the centre now starts."""
-    path, _, jacobian = improve(centre, task.cost, policy, style.ceiling, style.hurry, 1, 0.1)
+    path, _, jacobian = improve(centre, task.cost, policy, style.ceiling, style.urgency, 1, 0.1)
     return tracking(path, jacobian, task.cost.metric, style.thrift, task.hold)
 
 
-def _pushes(plant: Plant, task: Task, ceiling: Tensor, steps: int) -> Policy:
-    """Random inputs that change in a few time scales, and so can set a swing going."""
-    count, inputs = len(ceiling), len(plant.limits)
-    knots = 2 + round(steps * plant.step / (3 * task.time))
-    pushes = torch.randn(count, inputs, knots, dtype=torch.float64) * ceiling[:, None, None] / 2
-    pushes = torch.nn.functional.interpolate(pushes, steps, mode="linear").mT
-    state = plant.start.expand(count, steps, -1)
-    return Policy(pushes, state, state.new_zeros(count, steps, inputs, state.shape[2]))
+def _coarse(centre: Plant, task: Task, factor: float) -> tuple[Policy, Tensor, Tensor]:
+    """Paths that are found in long steps, at the plan's own, with their ceilings and urgencies."""
+    stride = max(min(task.steps // _COARSE, int(task.time / 2 / centre.step)), 1)
+    plant, steps = replace(centre, step=stride * centre.step), math.ceil(task.steps / stride)
+    settings = (centre.limits.new_tensor(x) for x in (_CEILINGS, _URGENCIES, _PUSHES))
+    ceiling, urgency, push = torch.cartesian_prod(*settings).T
+    paths = pushes(plant, push * ceiling, steps + 1, task.time)
+    paths = improve(plant, task.cost, paths, ceiling, factor * urgency, _FIRST, 1.0)[0]
+    risk = task.risks(plant, paths.state[:, None], paths.input[:, None])[0][:, 0]
+    kept = risk.argsort()[: len(risk) // 2]
+    ceiling, urgency = ceiling[kept], factor * URGENCY.expand(len(kept))
+    paths = improve(plant, task.cost, paths.pick(kept), ceiling, urgency, _LATER, 1.0)[0]
+    return _filled(centre, paths, task.steps, stride), ceiling, urgency
 
 
-def _refilled(plant: Plant, paths: Policy) -> Policy:
-    """With the earlier inputs in each state, once the steps have changed."""
-    size, inputs = 2 * plant.size, len(plant.limits)
-    state = paths.state.clone()
+def _filled(plant: Plant, paths: Policy, steps: int, stride: int) -> Policy:
+    """Paths in long steps, with the states between them and without their gains."""
+    given, state, gain = paths.at(torch.arange(steps + 1) / stride)
+    earlier = state[..., 2 * plant.size :].unflatten(-1, (plant.queue, len(plant.limits)))
     for k in range(plant.queue):
-        state[:, k + 1 :, size + k * inputs : size + (k + 1) * inputs] = paths.input[:, : -k - 1]
-    return paths._replace(state=state)
+        earlier[:, k + 1 :, k] = given[:, : -k - 1]
+    state = plant.follow(Policy(given, state, 0 * gain), stride=stride)[0][:, 0]
+    return Policy(given, state.nan_to_num(), 0 * gain)
 
 
 def _best(policies: Policy, draws: Plant, task: Task) -> Tensor:
