@@ -72,7 +72,9 @@ def _centring(found: Array, whole: bool) -> Array:
     c = 1 - np.mean(residuals**2, axis=1).reshape(found.shape[2:])
     if whole:
         return np.full_like(c, np.median(c) > _MOST_CENTRING)
-    return np.select([c < _LEAST_CENTRING, c > _MOST_CENTRING], [0.0, 1.0], c)
+    # Of many entries that the data leave free, a few pass the threshold by noise alone.
+    least = 1.5 * _LEAST_CENTRING if c.mean() < _LEAST_CENTRING / 2 else _LEAST_CENTRING
+    return np.select([c < least, c > _MOST_CENTRING], [0.0, 1.0], c)
 
 
 def _tail_width(target: Target, x: Array, potential: float, place: int, width: float) -> float:
