@@ -120,6 +120,18 @@ def test_there_is_no_alarm_where_one_chain_sees_all_the_mass(name, seeds):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("effort", [500, 2000])
+def test_a_funnels_neck_is_neither_a_mode_nor_a_start(effort, monkeypatch):
+    """Pilots misjudge a neck's mass by many nats, so it must not come to weighing it."""
+    monkeypatch.setattr(search, "weigh_modes", lambda *_: pytest.fail("The funnel was divided."))
+    density = ModelDensity(weak_groups)
+    for rng in map(np.random.default_rng, range(3)):
+        starts = Problem(density, SOLMCKernel, "compiled", rng).starts(4, effort, None)
+        # Near zero the posterior of tau is flat, so under 1% of it lies below exp(−6).
+        assert starts.points[:, 0].min() > -6
+
+
+@pytest.mark.long
 def test_the_false_modes_of_lotka_volterra_are_abandoned(shared_data):
     reference = references.load("lotka_volterra", shared_data)
     for starts, _ in runs(reference.model, 20, *reference.args):

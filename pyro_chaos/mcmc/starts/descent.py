@@ -11,7 +11,12 @@ from ..curvature import WIDEST, widths
 from ..metric import Array
 from ..target import Target
 
-_MOST_BELOW = 32
+# Points kept of a descent into a funnel. With fewer, none is level with another descent's end, and
+# more would take much memory in a large model.
+_MOST_BELOW = 64
+# Of the starts' spread. Near 1e-150 a funnel's curvature overflows, and its neck passes for flat
+# and so for heavy. A real peak may be 1e-15 as wide.
+_NARROWEST = 1e-30
 
 _Point = tuple[Array, float, Array]
 """x, U and ∇U."""
@@ -24,8 +29,8 @@ class End:
     log_mass: float
     peak: bool
     """Whether the density is at a smooth maximum here."""
-    below: Sequence[_Point]
-    """The descent's next points, if it went on into a funnel."""
+    below: Sequence[tuple[Array, float]]
+    """x and U at even steps along the rest of the descent, if it went on into a funnel."""
 
 
 @np.errstate(all="ignore")  # On an improper density, the points run off to infinity.
@@ -40,17 +45,20 @@ def descend(target: Target, x: Array, spread: Array, effort: int, rng: np.random
     def weigh(x: Array, potential: float, gradient: Array) -> End:
         scale = widths(target, x, gradient, spread, np.random.default_rng(seed))
         went_on = potential > path[-1][1] + 1
-        below = [point for point in path if went_on and point[1] < potential][:_MOST_BELOW]
+        lower = [point[:2] for point in reversed(path) if went_on and point[1] < potential]
+        below = lower[:: len(lower) // _MOST_BELOW + 1]
         peak = not went_on and np.abs(gradient * scale).max() < 1
         log_mass = float(np.log(scale).sum()) - potential
         return End(x, potential, log_mass, bool(peak), below)
 
     best, excess = weigh(*path[-1]), 4.0
     most_volume = np.log(WIDEST * spread).sum()
-    for point in reversed(path[:-1]):
+    # A peak's mass is near the end of the way, and a funnel's near the beginning of a long one.
+    early = {0, *(2**k for k in range(1, (len(path) // 8).bit_length()))}
+    for index, point in reversed([*enumerate(path[:-1])]):
         if most_volume - point[1] < best.log_mass:
             break
-        if point[1] > path[-1][1] + excess or point is path[0]:
+        if point[1] > path[-1][1] + excess or index in early:
             best = max(best, weigh(*point), key=lambda end: end.log_mass)
             excess = 2 * (point[1] - path[-1][1])
     return best
@@ -69,6 +77,8 @@ def _path(target: Target, x: Array, spread: Array, effort: int, seed: int) -> li
             lowest,
             widths(target, x, gradient, scale, np.random.default_rng(seed), math.inf),
         )
+        if (scale < _NARROWEST * spread).any():
+            return path
 
 
 def _extend(path: list[_Point], target: Target, scale: Array, most_gradients: int) -> None:

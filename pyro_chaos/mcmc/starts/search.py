@@ -128,10 +128,9 @@ def _basins(
 
     def joined(a: End, b: End) -> bool:
         low, high = sorted((a, b), key=lambda end: end.potential)
-        x, top = high.x, high.potential
-        if low.below and high.below:  # A line leaves a funnel, unless its ends are level.
-            level = [(x, top), *(point[:2] for point in high.below)]
-            x, top = min(level, key=lambda point: abs(point[1] - low.potential))
+        # A line leaves a funnel, unless its ends are level.
+        way = [(high.x, high.potential), *high.below]
+        x, top = min(way, key=lambda point: abs(point[1] - low.potential))
         top = max(top, low.potential) + 0.1
         return all(target(x + t * (low.x - x))[0] <= top for t in ALONG)
 
