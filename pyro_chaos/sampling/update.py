@@ -14,7 +14,7 @@ from ..density.model import ModelDensity
 from ..density.prior import improper_site
 from ..mcmc.kernels import checked_options
 from ..mcmc.smc.options import SMCOptions
-from ..mcmc.starts.missed import missed_mode
+from ..mcmc.starts.missed import review_modes
 from ..mcmc.starts.search import POOL
 from ..ode.context import solving
 from ..results.tree import ArviZData, groups_of
@@ -53,8 +53,8 @@ def update(
     The arguments hold all the data so far, the new appended to the old. The draws of ``result`` are
     tempered from the old density to the new one by SMC, which costs far less than a new run.
 
-    It warns and starts again from the prior if the new data contradict the old, or if ``result`` is
-    not of this model with the first rows of these arguments.
+    It warns and starts again from the prior if the new data contradict the old, if ``result``
+    weighs the modes wrongly, or if it is not of this model with the first rows of these arguments.
 
     :param result: From :func:`sample` with any kernel, from ``update`` or from :func:`to_arviz`.
     :param kernel_options: Those of ``kernel="smc"``. The other options are those of :func:`sample`.
@@ -107,23 +107,40 @@ def _updated(
         warn_user(f"The update starts again from the prior, because {reason}.", UserWarning)
         return run_particles(call, density, options, draws)
     sampled = run_particles(call, density, options, draws, origin)
-    if (conflict := _shift(density, origin.xs, sampled.xs[0])) is None:
+    doubt, gradients = _doubt(call, density, origin.xs, sampled)
+    if doubt is None:
+        spent = {"warmup_gradients": sampled.attrs["warmup_gradients"] + gradients}
+        return replace(sampled, attrs={**sampled.attrs, **spent})
+    again = improper_site(density) is None
+    warn_user(doubt + " The update starts again from the prior." * again, UserWarning)
+    return run_particles(call.without_checkpoint(), density, options, draws) if again else sampled
+
+
+def _doubt(
+    call: Call, density: ModelDensity, old: np.ndarray, sampled: Sampled
+) -> tuple[str | None, int]:
+    """Why the old draws are not to be trusted, if so, and the gradients that looking cost."""
+    new, gradients = sampled.xs[0], 0
+    # After a long move, the old draws may lack a mode that the new data favour.
+    if (conflict := _shift(density, old, new)) is None:
         with stoppable(), serial_blas():
             pool = density.starts(POOL, call.rng)
-            missed, gradients = missed_mode(sampled.potential, sampled.xs[0], pool, call.rng)
+            missed, misweighted, gradients = review_modes(sampled.potential, new, pool, call.rng)
+        if misweighted:
+            mass, drawn = misweighted
+            return (
+                f"The old draws misjudge the weights of the modes: one has about {mass:.0%} of the "
+                f"mass, and got {drawn:.0%} of the new draws from them. Weigh modes with "
+                "kernel='smc' and more draws, which needs proper priors."
+            ), gradients
         if missed is None:
-            spent = {"warmup_gradients": sampled.attrs["warmup_gradients"] + gradients}
-            return replace(sampled, attrs={**sampled.attrs, **spent})
-        name, _ = _furthest(density, _distances(missed, sampled.xs[0]))
+            return None, gradients
+        name, _ = _furthest(density, _distances(missed, new))
         conflict = f"they favour a mode that the old draws lack, with another value of '{name}'"
-    # The old draws may lack a mode that the new data favour, so they are not to be trusted.
-    again = improper_site(density) is None
-    warn_user(
+    return (
         f"The new data contradict the old: {conflict}. Check them, and whether the system has "
-        f"changed.{' The update starts again from the prior.' * again}",
-        UserWarning,
-    )
-    return run_particles(call.without_checkpoint(), density, options, draws) if again else sampled
+        "changed."
+    ), gradients
 
 
 def _shift(density: ModelDensity, old: np.ndarray, new: np.ndarray) -> str | None:

@@ -132,6 +132,34 @@ def test_a_mode_that_the_old_data_had_ruled_out_is_found_again(seed):
     assert new.attrs["log_evidence"] == pytest.approx(exact, abs=0.1)
 
 
+def two_shapes(y):
+    """Modes at ±5 that are long in different directions, so that SMC cannot jump between them."""
+    scales = torch.tensor([[0.1] + [0.3, 0.03] * 4, [0.1] + [0.03, 0.3] * 4])
+    parts = dist.Normal(torch.tensor([[-5.0], [5.0]]), scales).to_event(1)
+    x = pyro.sample("x", dist.MixtureSameFamily(dist.Categorical(torch.ones(2)), parts))
+    pyro.sample("y", dist.Normal(x[0], 10.0).expand(y.shape).to_event(1), obs=y)
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:The (particles moved too little|draws descend from so few)")
+def test_a_mode_that_the_old_draws_weigh_wrongly_is_weighed_again():
+    def positive(result):
+        return result.posterior["x"].values[0, :, 0] > 0
+
+    y = torch.tensor([0.0, 5.0]).double()
+    likelihoods = [
+        stats.multivariate_normal([x, x], 100 * np.eye(2) + 0.01).pdf(y) for x in (5, -5)
+    ]
+    exact = pytest.approx(likelihoods[0] / sum(likelihoods), abs=0.06)
+    old = pc.sample(two_shapes, y[:1], kernel="smc", **QUIET)
+    assert positive(pc.update(old, two_shapes, y, **QUIET)).mean() == exact
+    # A quarter of the draws, for half of the mass.
+    kept = np.flatnonzero(~positive(old) | (np.arange(4000) % 3 == 0))
+    with pytest.warns(UserWarning, match="misjudge the weights of the modes.*starts again"):
+        new = pc.update(old.isel(draw=kept), two_shapes, y, **QUIET)
+    assert positive(new).mean() == exact
+
+
 def test_chains_that_disagree_or_are_too_short_start_it_again():
     t = torch.arange(9).double()
     y, starts = (2 * t).sin(), {"frequency": [2.0, 2.0, 2.0, 8.3]}

@@ -125,11 +125,16 @@ def _pilot(target: Target, x: Array, spread: Array, rng: np.random.Generator) ->
     fresh = centre + metric.unwhiten(rng.standard_normal(xs.shape))
     own = -potentials - gaussian.log_density(xs)
     other = -np.array([target(point)[0] for point in fresh]) - gaussian.log_density(fresh)
-    log_mass = logsumexp(other / 2) - logsumexp(-own / 2)
+    log_mass = bridge(own, other)
     if not np.isfinite(log_mass):
         log_mass = own.mean()
     mode = gaussian._replace(log_mass=float(log_mass))
     return _Pilot(x, xs, potentials, mode, abs(own.mean() - log_mass))
+
+
+def bridge(own: Array, other: Array) -> float:
+    """The log mass of p, from log(p / q) at draws of p and at as many of q, whose mass is one."""
+    return float(logsumexp(other / 2) - logsumexp(-own / 2))
 
 
 def shares(modes: Sequence[Mode]) -> Array:
