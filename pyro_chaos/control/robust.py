@@ -15,8 +15,12 @@ from .task import URGENCY, Task
 _KNOTS = 12
 # The iterations, and the gain in risk that ends them. More cost time, and fit the draws at hand.
 _ITERATIONS, _SETTLED = 5, 0.005
-# The dampings that each iteration tries, over the mean curvature.
-_DAMPINGS = (0.003, 0.1, 3.0)
+# The steps that each iteration tries: a damping over the mean curvature, and a factor on the step,
+# since the curvature is overstated. Fewer often find no gain, and more cost time.
+_TRIALS = ((0.003, 1.0), (0.003, 4.0), (0.1, 1.0), (0.1, 4.0), (1.0, 1.0))
+# A draw that only just stays up has a curvature without bound, and counts for at most so many usual
+# ones. With more it would stop every step, and with less the draws that matter would be ignored.
+_OUTLIER = 10.0
 
 
 def refine(draws: Plant, task: Task, policy: Policy) -> Policy:
@@ -26,18 +30,16 @@ def refine(draws: Plant, task: Task, policy: Policy) -> Policy:
     hats = torch.nn.functional.pad(hats, (0, 0, 0, 1))
     mechanism, numbers = draws.flow.mechanism, torch.arange(policy.state.shape[2])
     blocks = (numbers[:, None] // mechanism.dim == torch.arange(2 * mechanism.num_bodies)).to(hats)
+    damping, stretch = hats.new_tensor(_TRIALS).T[..., None, None]
     paths = draws.follow(task.whole(policy))
     risk, weight = (x[0] for x in task.risks(draws, *paths))
     for _ in range(_ITERATIONS):
         gradient, curvature = _gauss_newton(draws, task, policy, paths, weight, hats, blocks)
-        ridge = hats.new_tensor(_DAMPINGS)[:, None, None] * torch.eye(len(gradient))
-        damped = curvature + ridge * curvature.diagonal().mean()
-        steps = -torch.linalg.solve_ex(damped, gradient.expand(len(ridge), -1)).result
+        ridge = damping * curvature.diagonal().mean() * torch.eye(len(gradient))
+        steps = -stretch * torch.linalg.solve_ex(curvature + ridge, gradient[None, :, None]).result
         change = (hats @ steps.view(len(ridge), _KNOTS, -1)).unflatten(2, (len(draws.limits), -1))
         gain = policy.gain * (1 + change[..., 1:] @ blocks.T)
-        trials = Policy(
-            policy.input + change[..., 0], policy.state.expand(len(ridge), -1, -1), gain
-        )
+        trials = Policy(policy.input + change[..., 0], policy.state.expand_as(gain[:, :, 0]), gain)
         found = draws.follow(task.whole(trials))
         risks, weights = task.risks(draws, *found)
         best = risks.mean(1).argmin()[None]
@@ -63,7 +65,7 @@ def _gauss_newton(
     _, path, gain = task.whole(policy).pick(0)
     error, (count, steps, inputs) = state - path, given.shape
     # The derivatives of a draw that has left the path grow without bound, and say nothing.
-    near = (draws.motion(error)[:, :, 0].norm(dim=-1).amax(-1) < task.size).cumprod(1)
+    near = (draws.motion(error)[:, :, 0].norm(dim=-1).amax(-1) < task.size / 2).cumprod(1)
     times = draws.step * torch.arange(steps).to(state)
     slope, bend = task.cost.expand(times, state, given, URGENCY)
     weight = weight[:, None, None] * near[..., None]
@@ -76,11 +78,13 @@ def _gauss_newton(
     features = (features[..., None, :] * torch.eye(inputs)[..., None]).flatten(-2)
     free, size = (given.abs() < 1)[..., None], hats.shape[1] * features.shape[-1]
     moved = state.new_zeros(count, state.shape[2], size)
-    gradient, curvature = state.new_zeros(size), state.new_zeros(size, size)
+    gradient, curvature = state.new_zeros(count, 1, size), state.new_zeros(count, size, size)
     for k in range(steps):
         direct = (hats[planned[k], :, None] * features[:, k, :, None]).flatten(-2)
         both = torch.cat([moved, free[:, k] * (gain[k] @ moved + direct)], 1)
-        gradient += slope[:, k].flatten() @ both.flatten(0, 1)
-        curvature.addmm_(both.flatten(0, 1).T, (bend[:, k] @ both).flatten(0, 1))
+        gradient.baddbmm_(slope[:, k, None], both)
+        curvature.baddbmm_(both.mT, bend[:, k] @ both)
         moved = jacobian[:, k] @ both
-    return gradient, curvature
+    stiffness = curvature.diagonal(0, 1, 2).sum(1)
+    share = (_OUTLIER * stiffness.nanmedian() / stiffness).clamp(max=1)[:, None, None]
+    return (share * gradient).nansum(0)[0], (share * curvature).nansum(0)

@@ -89,7 +89,7 @@ def _best(policies: Policy, draws: Plant, task: Task) -> Tensor:
     left, seen = torch.arange(len(policies.input)), 0
     risk = draws.limits.new_zeros(len(left))
     while len(left) > 1 and seen < len(draws):
-        more = draws[seen : max(2 * seen, 4)]
+        more = draws[seen : max(2 * seen, 8)]
         risk = risk + task.risks(more, *more.follow(task.whole(policies.pick(left))))[0].sum(1)
         risk, kept = risk.topk(math.ceil(len(left) / 2), largest=False)
         left, seen = left[kept], seen + len(more)
