@@ -87,7 +87,8 @@ class ClosedLoop:
         both = torch.stack([state[:size, None].expand_as(vectors), vectors])
         both = project_batch(self._flow.mechanism, both.unflatten(1, self._shape)).flatten(1, 2)
         position, (velocity, along, shock) = both[0, :, 0], both[1].T
-        along = along * (force.square().sum() / (along.square().sum() + 1e-300)).sqrt()
+        turned = along * (force.square().sum() / (along.square().sum() + 1e-300)).sqrt()
+        along = along.where(row.first, turned)
         force = member.kept * along + (1 - member.kept.square()).sqrt() * shock
 
         state = torch.cat([position, velocity, queue])

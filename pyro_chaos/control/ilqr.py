@@ -10,7 +10,7 @@ from .riccati import backward
 
 # What a failed step multiplies the damping by, and what a good one divides it by. Nearer 1, more
 # steps go on finding it. Further off, it is seldom right.
-_UP, _DOWN, _TRIES = 6.0, 3.0, 3
+_UP, _DOWN = 6.0, 3.0
 # A path is done when its damping passes this, or when a lightly damped step gains less than this
 # share of its cost. Stopping later costs time, and sooner leaves it short of the goal.
 _STUCK, _SETTLED = 1e3, 1e-3
@@ -24,6 +24,7 @@ def improve(
     urgency: Tensor,
     iterations: int,
     damping: float,
+    tries: int = 3,
 ) -> tuple[Policy, Tensor, Tensor]:
     """Follow the policies, and lower their costs.
 
@@ -32,7 +33,8 @@ def improve(
 
     :param ceiling: For each policy, the share of the limits that it may use.
     :param urgency: For each, as for `Cost.running`.
-    :return: Policies along the new paths, their costs, and their last `Plant.linearise`.
+    :param tries: The steps that an iteration may try.
+    :return: Policies along the new paths, their dampings, and their last `Plant.linearise`.
     """
     state, given = (x[:, 0].nan_to_num() for x in plant.follow(policies, ceiling))
     times, metric = plant.step * torch.arange(state.shape[1]).to(state), cost.metric.diag()
@@ -44,7 +46,7 @@ def improve(
             break
         jacobian[own] = plant.linearise(state[own], given[own])[1]
         gradient, hessian = cost.expand(times, state[own], given[own], urgency[own])
-        for _ in range(_TRIES):
+        for _ in range(tries):
             room, before = ceiling[own, None, None], least[own]
             damped = hessian + dampings[own, None, None, None] * metric
             bounds = -room - given[own], room - given[own]
@@ -60,4 +62,4 @@ def improve(
             own, gradient, hessian = own[~better], gradient[~better], hessian[~better]
             if not len(own):
                 break
-    return Policy(given, state, gain), least, jacobian
+    return Policy(given, state, gain), dampings, jacobian

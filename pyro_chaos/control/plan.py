@@ -1,7 +1,6 @@
 """A plan: what it gives while it runs, what it expects, and planning again."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,31 +11,25 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ..learning.posterior import Posterior
 from ..results.forecasts import as_dataset
 from .arguments import count_steps
 from .diagnostics import warn_if_unlikely
 from .plant import Plant
 from .policy import EARLY, Policy
 from .search import Style, again
-from .starts import Start
+from .starts import Plants, Start
 from .task import Task
-
-#: The draws that a plan is judged on. Its chance of success has a standard error of up to 0.035.
-JUDGES = 200
 
 
 @dataclass(frozen=True)
 class Setting:
-    """What a plan shares with those that follow it.
+    """What a plan hands to the next.
 
-    :param plant: ``plant(start, queue, count)``, as `plant_of`.
-    :param used: The first draws, on which the first plan was optimised.
+    :param used: The draws that the first plan was optimised over.
     :param steps: The first plan's.
     """
 
-    posterior: Posterior
-    plant: Callable[[Start, Tensor, int], Plant]
+    plants: Plants
     style: Style
     used: int
     steps: int
@@ -106,13 +99,14 @@ class Plan:
             steps = max(task.steps - k, math.ceil(setting.steps / 4))
         task, start = (
             replace(task, cost=cost, steps=steps),
-            Start.read(start, setting.posterior._params),
+            Start.read(start, self._centre.flow.params),
         )
         queue = start.queue(len(self._queue), step, self._centre.limits)
         queue = torch.tensor(np.array(self._before(k))) if queue is None else queue
-        centre = setting.plant(start, queue, 0)
+        centre = setting.plants.centre(start.trusted(), queue)
         shifted = self._policy.at(k + part + torch.arange(steps + 1).double())
-        return Plan(setting, task, start, centre, again(centre, task, shifted, setting.style))
+        policy, style = again(centre, task, shifted, setting.style)
+        return Plan(replace(setting, style=style), task, start, centre, policy)
 
     @cached_property
     def input(self) -> xr.DataArray:
@@ -135,7 +129,7 @@ class Plan:
         found["input"] = dims, self._limits * given[:, None, :steps].numpy()
         if success is not None:
             found["success"] = "draw", success
-        return found.assign_attrs(self._setting.posterior._attrs(), observation_noise=0)
+        return found.assign_attrs(self._setting.plants.posterior._attrs(), observation_noise=0)
 
     @cached_property
     def success_probability(self) -> float:
@@ -149,8 +143,7 @@ class Plan:
 
     @cached_property
     def _outcome(self) -> tuple[Plant, Tensor, Tensor, np.ndarray | None]:
-        used = self._setting.used
-        draws = self._setting.plant(self._start, self._queue, used + JUDGES)[used:]
+        draws = self._setting.plants.draws(self._start, self._queue, self._setting.used)[1]
         state, given = (x[0] for x in draws.follow(self._task.whole(self._policy)))
         return draws, state, given, self._task.succeeded(draws, state, given)
 

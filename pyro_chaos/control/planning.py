@@ -6,9 +6,7 @@
 4. `Plan` judges it on other draws.
 """
 
-import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,12 +19,12 @@ from ..learning.posterior import Posterior
 from ..runtime.limits import check_count
 from . import arguments
 from .diagnostics import warn_if_unseen
-from .plan import JUDGES, Plan, Setting
+from .plan import Plan, Setting
 from .plant import Plant
 from .policy import Policy
 from .robust import refine
 from .search import search
-from .starts import Start, plant_of
+from .starts import Plants, Start
 from .task import Task
 
 
@@ -71,22 +69,18 @@ def plan(
     if tolerance is not None:
         arguments.check_positive("tolerance", tolerance, "metres")
     check_count("num_samples", num_samples, 1, 1000)
-    plant = partial(plant_of, posterior, bounds, float(step), seed)
-    with posterior._drawing(JUDGES, seed) as flat:
-        length = math.ceil(max(float(params.delays(params.constrain(flat)).max()) / step - 1e-6, 0))
-    queue = begin.queue(length, step, bounds)
-    queue = bounds.new_zeros(length, len(bounds)) if queue is None else queue
-    with torch_seed(np.random.default_rng(seed)), poutine.block(), torch.no_grad():
-        centre = plant(begin, queue, 0)
-        draws = (
-            plant(begin, queue, num_samples + JUDGES)[:num_samples] if num_samples > 1 else centre
-        )
+    plants = Plants(posterior, bounds, float(step), seed)
+    queue = begin.queue(plants.queue, step, bounds)
+    queue = bounds.new_zeros(plants.queue, len(bounds)) if queue is None else queue
+    with torch_seed(np.random.default_rng([seed, 1])), poutine.block(), torch.no_grad():
+        centre = plants.centre(begin, queue)
+        draws = plants.draws(begin, queue, num_samples)[0] if num_samples > 1 else centre
         if cost is not None:
             arguments.check_cost(cost, centre.motion(centre.start)[0], bounds)
         task = Task.of(centre, steps, target, cost, tolerance, success)
         policy, style = search(centre, draws, task)
         policy = _centred(centre, refine(draws, task, policy) if num_samples > 1 else policy)
-    found = Plan(Setting(posterior, plant, style, num_samples, steps), task, begin, centre, policy)
+    found = Plan(Setting(plants, style, num_samples, steps), task, begin, centre, policy)
     given = torch.tensor(found.input.values)
     warn_if_unseen(centre.motion(policy.state[0]), given, posterior._windows, task)
     _ = found.success_probability

@@ -25,6 +25,9 @@ _FIRST, _LATER = 20, 30
 _HARDER = 8.0
 # The costs of feedback that are tried. With less it amplifies noise, and with more it is slack.
 _THRIFTS = (0.03, 0.3, 3.0)
+# The range of the damping that one plan hands to the next. Outside it, a knock would find the
+# steps too long or too short for many plans to come.
+_DAMPINGS = 0.01, 10.0
 # The steps of the search, unless the mechanism needs more. Fewer could not time the pushes.
 _COARSE = 50
 
@@ -35,6 +38,7 @@ class Style(NamedTuple):
     ceiling: Tensor
     urgency: Tensor
     thrift: Tensor
+    damping: float = 0.1
 
 
 def search(centre: Plant, draws: Plant, task: Task) -> tuple[Policy, Style]:
@@ -53,10 +57,12 @@ def search(centre: Plant, draws: Plant, task: Task) -> tuple[Policy, Style]:
     return policies.pick(best), Style(ceiling[own[best]], urgency[own[best]], thrift[best])
 
 
-def again(centre: Plant, task: Task, policy: Policy, style: Style) -> Policy:
-    """One more iteration, from where the centre now starts."""
-    path, _, jacobian = improve(centre, task.cost, policy, style.ceiling, style.urgency, 1, 0.1)
-    return tracking(path, jacobian, task.cost.metric, style.thrift, task.hold)
+def again(centre: Plant, task: Task, policy: Policy, style: Style) -> tuple[Policy, Style]:
+    """One more step of iterative LQR, from where the centre now starts."""
+    ceiling, urgency, thrift, damping = style
+    path, found, jacobian = improve(centre, task.cost, policy, ceiling, urgency, 1, damping, 1)
+    style = style._replace(damping=float(found.clamp(*_DAMPINGS)))
+    return tracking(path, jacobian, task.cost.metric, thrift, task.hold), style
 
 
 def _coarse(centre: Plant, task: Task, factor: float) -> tuple[Policy, Tensor, Tensor]:

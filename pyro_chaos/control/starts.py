@@ -1,6 +1,7 @@
 """Where a plan starts, and the draws of the posterior that start there."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from ..learning.limits import check_frames
 from ..learning.posterior import Posterior
 from ..learning.tracker import Estimate
 from ..mechanics.inputs import Inputs
-from ..mechanics.manifold import check_fit, project
+from ..mechanics.manifold import check_fit
 from ..models.learned.filtering.passes import filter_of
 from ..models.learned.history import last_frames
 from ..models.learned.parameterisation import Parameterisation
@@ -20,6 +21,10 @@ from ..models.motion import Motion
 from ..models.windows import Windows
 from .arguments import checked_points
 from .plant import Plant
+from .policy import EARLY
+
+#: The draws that a plan is judged on. Its chance of success has a standard error of up to 0.035.
+JUDGES = 200
 
 
 @dataclass(frozen=True)
@@ -74,41 +79,47 @@ class Start:
         index = torch.searchsorted(self.inputs.time[0], times, right=True) - 1
         return self.inputs.value[0, index.clamp(min=0)] / limits
 
-    def drawn(self, futures: Futures) -> Tensor:
-        """``(draw, 3, body × axis)``: positions, velocities and the process noise."""
+    def trusted(self) -> "Start":
+        """With a history taken to be as noisy as the training data, which saves most filtering."""
+        return replace(self, past=replace(self.past, level=self.past.levels)) if self.past else self
+
+    def drawn(self, futures: Futures, queue: Tensor) -> tuple[Tensor, Tensor]:
+        """Each draw's state, as for a `Policy`, and its process noise.
+
+        :param queue: ``(earlier step, input)``, in units of the limits.
+        """
         params, count = futures.params, len(futures.draws.values["noise"])
         if self.past is not None:
-            found = futures.starts(self.past)[0][:, 0]
-            return found / found.new_tensor([[1.0], [params.scales.time], [1.0]])
-        assert self.state is not None
-        mean, sd = self.state
-        shocks = torch.randn(2, count, *mean.shape, dtype=mean.dtype)
-        state = mean + futures.draws.spread * sd * shocks[0]
-        force = torch.stack([state[:, 0], shocks[1, :, 0]], 1)
-        state, force = project(params.mechanism, torch.stack([state, force]), 3)
-        return torch.cat([state, force[:, 1:]], 1).flatten(2)
+            position, rate, force = futures.starts(self.past)[0][:, 0].unbind(1)
+            state = torch.cat([position, rate / params.scales.time], 1)
+        else:
+            assert self.state is not None
+            mean, sd = (x.flatten() for x in self.state)
+            state = mean + futures.draws.spread * sd * torch.randn(count, len(sd), dtype=sd.dtype)
+            force = torch.randn(count, len(sd) // 2, dtype=sd.dtype)
+        return torch.cat([state, queue.flatten().expand(count, -1)], 1), force
 
 
-def plant_of(
-    posterior: Posterior,
-    limits: Tensor,
-    step: float,
-    seed: int,
-    start: Start,
-    queue: Tensor,
-    count: int,
-) -> Plant:
-    """``count`` draws, or with 0 the posterior's centre, which has no noise.
+class Plants:
+    """The centre of a posterior, and its draws, from any start."""
 
-    :param queue: ``(earlier step, input)``, in units of the limits.
-    """
-    with posterior._futures(max(count, 1), seed) as futures:
-        flow = filter_of(futures.params, futures.network).flow
-        if not count:
-            centre = posterior._mixture.loc[:1]
-            futures = Futures(futures.params, centre, centre, (0.0, 0.0))
-        found = start.drawn(futures)
-        state = torch.cat([found[:, :2].flatten(1), queue.flatten().expand(len(found), -1)], 1)
-        seeds = torch.randint(2**62, (count,)) if count else None
-        rest = found[:, 2], seeds, futures._process
-        return Plant(flow, limits, step, futures.draws.values, state, *rest)
+    def __init__(self, posterior: Posterior, limits: Tensor, step: float, seed: int) -> None:
+        self.posterior, self._seed, centre = posterior, seed, posterior._mixture.loc[:1]
+        with posterior._futures(JUDGES, seed) as futures:
+            self._given = filter_of(futures.params, futures.network).flow, limits, step
+            latest = float(futures.params.delays(futures.draws.values).max())
+        #: The earlier steps whose inputs may have yet to act.
+        self.queue = max(math.ceil(latest / step - EARLY), 0)
+        self._centre = Futures(futures.params, centre, centre, (0.0, 0.0))
+
+    def centre(self, start: Start, queue: Tensor) -> Plant:
+        """It has no noise."""
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            return Plant(*self._given, self._centre.draws.values, *start.drawn(self._centre, queue))
+
+    def draws(self, start: Start, queue: Tensor, used: int) -> tuple[Plant, Plant]:
+        """So many to optimise over, and others to judge by."""
+        with self.posterior._futures(count := used + JUDGES, self._seed) as futures:
+            noise = torch.randint(2**62, (count,)), futures._process
+            found = Plant(*self._given, futures.draws.values, *start.drawn(futures, queue), *noise)
+        return found[:used], found[used:]
