@@ -113,6 +113,7 @@ def follow(
     *,
     tolerance: float,
     time_scale: float,
+    drive: Drive | None = None,
     **given: Any,
 ) -> Tensor:
     """``(..., time, 2, body, axis)`` from ``(..., 2, body, axis)`` at time 0.
@@ -123,12 +124,15 @@ def follow(
     :param tolerance: A step's error as a length, with velocities times ``time_scale``.
     :param given: The equations' ``args`` and ``event_dims``.
     """
-    steps = time.shape[-1] + math.ceil(_RUNAWAY * (1 + float(time.max()) / time_scale))
+    z, jumps = driven(start.flatten(-3), drive)
+    steps = time.shape[-1] + (drive.inputs.value[0].numel() if drive else 0)
+    steps += math.ceil(_RUNAWAY * (1 + float(time.max()) / time_scale))
     integrator = Integrator(equations[0], project=equations[1], method="dop853", max_steps=steps)
     atol = start.new_tensor([tolerance, tolerance / time_scale])[:, None, None]
     atol = atol.expand(start.shape[-3:]).flatten()
-    run = partial(integrator, start.flatten(-3), rtol=_ROUNDING, atol=atol, **given)
-    return until_failure(run, time).unflatten(-1, start.shape[-3:])
+    each = pad(atol, (0, z.shape[-1] - len(atol)), value=1.0)
+    run = partial(integrator, z, rtol=_ROUNDING, atol=each, jumps=jumps, **given)
+    return until_failure(run, time)[..., : len(atol)].unflatten(-1, start.shape[-3:])
 
 
 def until_failure(run: Callable[[Tensor], Solution], time: Tensor) -> Tensor:

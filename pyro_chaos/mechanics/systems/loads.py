@@ -13,9 +13,11 @@ from ..joints import Joints
 from ..mechanism import Mechanism
 from ..parameters import Values, each
 
-# The seconds in which dry friction stops a slow slip. The motion differs from Coulomb's in
-# proportion. With much less, the rounding of a velocity would show in the force.
-_RELAXATION = 1e-7
+#: The seconds in which dry friction stops a slow slip. The motion differs from Coulomb's in
+#: proportion. With much less, the rounding of a velocity would show in the force.
+SHARP = 1e-7
+#: The same where a gradient may be taken. With less, steps would miss a reversal's part in it.
+SMOOTH = 1e-4
 
 
 def checked_loads(mechanism: Mechanism, **given: Any) -> Values:
@@ -39,7 +41,9 @@ def checked_loads(mechanism: Mechanism, **given: Any) -> Values:
     return loads
 
 
-def loaded(mechanism: Mechanism, mass: Tensor, force: Force, loads: Values) -> Dynamics:
+def loaded(
+    mechanism: Mechanism, mass: Tensor, force: Force, loads: Values, relaxation: float
+) -> Dynamics:
     """:param force: All but what the loads give."""
     count, drivetrain = len(places(mechanism)), None
     rotor, dry = (
@@ -47,7 +51,7 @@ def loaded(mechanism: Mechanism, mass: Tensor, force: Force, loads: Values) -> D
         for name in ("rotor_inertia", "dry_friction")
     )
     if count and not (rotor is None and dry is None):
-        drivetrain = Drivetrain(mechanism, rotor, dry, _RELAXATION)
+        drivetrain = Drivetrain(mechanism, rotor, dry, relaxation)
     dynamics = Dynamics(mechanism, mass, force, drivetrain)
     if (viscous := loads.get("viscous_friction")) is None:
         return dynamics

@@ -22,7 +22,7 @@ from ..mechanism import Mechanism, check_mechanism
 from ..parameters import Values, check_mass, checked, each
 from ..potential import Potential
 from ..simulation import MAX_STEPS, simulate
-from .loads import checked_loads, loaded, rotor_energy
+from .loads import SHARP, SMOOTH, checked_loads, loaded, rotor_energy
 
 
 class System:
@@ -131,7 +131,8 @@ class System:
                     f"needs {np.prod(shape)} (positions, then velocities) and one for each of "
                     f"{list(names)}."
                 )
-            dynamics = self._dynamics_at(self._with(dict(zip(names, given, strict=True))))
+            values = self._with(dict(zip(names, given, strict=True)))
+            dynamics = self._dynamics_at(values, relaxation=SMOOTH)
             return dynamics.vector_field(z.double().reshape(shape)).reshape(z.shape).to(z.dtype)
 
         return field
@@ -170,13 +171,16 @@ class System:
     def _dynamics(self) -> Dynamics:
         return self._dynamics_at()
 
-    def _dynamics_at(self, values: Values | None = None, input: Tensor | None = None) -> Dynamics:
+    def _dynamics_at(
+        self, values: Values | None = None, input: Tensor | None = None, relaxation: float = SHARP
+    ) -> Dynamics:
         """:param input: ``(input, batch)``, before the gains. It is zero by default."""
         own, actuators = values or self._values, self._actuators
         mass, potential = self._mass_at(own)[None], self._potential_at(own)
         mechanism = self._mechanism_at(own) if values else self.mechanism
         force = (lambda x, v: potential.force(x)) if values else self._force
-        dynamics = loaded(mechanism, mass, force, {name: own[name] for name in self._loads})
+        loads = {name: own[name] for name in self._loads}
+        dynamics = loaded(mechanism, mass, force, loads, relaxation)
         if input is None or actuators is None:
             return dynamics
         carried = self._carried(own) if callable(self._carried) else self._carried

@@ -1,10 +1,13 @@
 """A system's motion, for batches of values of its unknown parameters."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from ...mechanics.drive import driven
 from ...mechanics.dynamics import Dynamics
 from ...mechanics.friction import Friction
 from ...mechanics.manifold import project
@@ -15,27 +18,30 @@ from .windows import SystemWindows
 
 #: As a share of the motion's size, in each step.
 TOLERANCE = 1e-7
+# The time scales in which dry friction stops a slow slip. More would bias the path, and with less
+# its gradient is too rough for a sampler.
+_RELAXATION = 0.003
 
 
 @dataclass(frozen=True)
 class Equations:
-    """:param ranks: Each unknown's dimensions, in the order of the values. Any friction is last."""
+    """
+    :param ranks: Each unknown's dimensions, in the order of the values. Any friction is last.
+    :param time: The motion's time scale.
+    """
 
     system: System
     ranks: dict[str, int]
     friction: Friction | None
+    time: float
 
-    def dynamics(self, *values: Tensor) -> Dynamics:
+    def dynamics(self, *values: Tensor, input: Tensor | None = None) -> Dynamics:
         given = zip(self.ranks, values[:-1] if self.friction else values, strict=False)
-        system, own = self.system, self.system._with(dict(given))
-        potential = system._potential_at(own)
-
-        def force(x: Tensor, v: Tensor) -> Tensor:
-            if self.friction is None:
-                return potential.force(x)
-            return potential.force(x) + self.friction.force(values[-1][None], x, v)
-
-        return Dynamics(system._mechanism_at(own), system._mass_at(own)[None], force)
+        own = self.system._with(dict(given))
+        dynamics = self.system._dynamics_at(own, input, _RELAXATION * self.time)
+        if self.friction is None:
+            return dynamics
+        return dynamics.plus(partial(self.friction.force, values[-1][None]))
 
     def paths(self, windows: SystemWindows, values: list[Tensor], offset: Tensor) -> Tensor:
         """``(..., window, frame, 2, body, axis)``, from moves along ``windows.chart``."""
@@ -50,21 +56,28 @@ class Equations:
         if windows.time.shape[1] == 1:
             return start.unsqueeze(-4)
         vector_field, _ = flat_equations(self.system.mechanism, self.dynamics)
+        if self.system.mechanism.sliders:  # Or solve would chase the rounding across a rail.
+            origin = origin - unit
+        first, jumps = driven((start.flatten(-3) - origin) / unit, windows.drive)
+        inputs = 0, first.shape[-1] - len(unit)
+        origin, unit = pad(origin, inputs), pad(unit, inputs, value=1.0)
 
-        def field(frame: Tensor, z: Tensor, intervals: Tensor, *values: Tensor) -> Tensor:
-            derivative = vector_field(frame, origin + unit * z, *values)
-            return windows.pace(frame, intervals) * derivative / unit
+        def field(t: Tensor, z: Tensor, *values: Tensor) -> Tensor:
+            return vector_field(t, origin + unit * z, *values) / unit
 
         z = solve(
             field,
-            (start.flatten(-3) - origin) / unit,
-            torch.arange(windows.time.shape[1], dtype=torch.float64),
-            args=(windows.time.diff(), *values),
-            event_dims=(1, *self.ranks.values()),
+            first,
+            windows.time - windows.time[:, :1],
+            args=tuple(values),
+            event_dims=tuple(self.ranks.values()),
+            jumps=jumps,
+            # Dry friction is continuous, but steep enough to be taken for a jump.
+            switches="dry_friction" not in self.system._loads,
             rtol=TOLERANCE,
             atol=TOLERANCE,
         )
-        return (origin + unit * z).unflatten(-1, shape)
+        return (origin + unit * z)[..., : shape.numel()].unflatten(-1, shape)
 
     def project(self, state: Tensor, values: list[Tensor]) -> Tensor:
         """States ``(..., window, 2, body, axis)``, moved onto the rods that ``values`` give."""

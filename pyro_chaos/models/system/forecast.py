@@ -9,11 +9,14 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 import xarray as xr
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from ...mechanics.drive import Drive, checked_input
+from ...mechanics.inputs import Inputs
 from ...mechanics.manifold import check_fit
 from ...mechanics.simulation import flat_equations, follow
 from ...results.forecasts import as_dataset, check_size, checked_horizon
@@ -42,14 +45,17 @@ def forecast(
     scales: Scales,
     history: xr.Dataset,
     horizon: ArrayLike,
+    input: ArrayLike | None,
     observation_noise: bool,
 ) -> xr.Dataset:
     """:param draws: Of the unknowns and the noise. The rest is from torch's global generator."""
-    mechanism, ahead = equations.system.mechanism, checked_horizon(horizon, scales.time)
-    motion, noise = Motion.read(history, mechanism, "history"), draws["noise"]
+    system, ahead = equations.system, checked_horizon(horizon, scales.time)
+    mechanism, width = system.mechanism, len(system.actuators)
+    motion, noise = Motion.read(history, mechanism, "history", width), draws["noise"]
+    input = checked_input(input, width, len(motion.time), len(ahead), "horizon")
     check_size((2, len(noise), len(motion.time), len(ahead), *scales.centre.shape), 4)
     check_fit(mechanism, motion.complete_positions(), "history", scales.noise)
-    past = SystemWindows.latest(motion, mechanism, scales)
+    past = SystemWindows.latest(motion, system, scales)
     values = [draws[name].unsqueeze(1) for name in equations.ranks]
     sd = torch.stack([noise, draws.get("velocity_noise", noise * scales.velocity_ratio)], 1)
     size = max(_NUMBERS // (past.chart.numel() * past.time.shape[1]), 1)
@@ -59,12 +65,22 @@ def forecast(
     ]
     # A history's last frames may be empty, and the forecast then starts earlier.
     now = motion.time.nan_to_num(nan=-math.inf).amax(1)
+    began, drive = past.time[:, -1], None
+    if input is not None and system._actuators:
+        future = Inputs(
+            now[:, None] + torch.tensor(np.append(0.0, ahead[:-1])), torch.tensor(input)
+        )
+        inputs = motion.input.then(future) if motion.input else future
+        delay = system._actuators.delay
+        acting = inputs.between(torch.arange(len(now)), began - delay.max(), now + math.inf)
+        drive = Drive(acting.since(began), delay)
     paths = follow(
         flat_equations(mechanism, equations.dynamics),
         torch.cat(starts),
-        torch.tensor(ahead) + (now.unsqueeze(-1) - past.time[:, -1:]),
+        torch.tensor(ahead) + (now - began).unsqueeze(-1),
         tolerance=TOLERANCE * scales.length,
         time_scale=scales.time,
+        drive=drive,
         args=values,
         event_dims=list(equations.ranks.values()),
     ).movedim(2, 0)

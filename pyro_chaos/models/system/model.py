@@ -20,6 +20,7 @@ from ...mechanics.parameters import each
 from ...mechanics.systems.system import System
 from ...results.forecasts import posterior_draws
 from ...results.tree import ArviZData
+from ..motion import check_inputs
 from ..scales import Scales
 from .equations import Equations
 from .forecast import forecast
@@ -42,7 +43,8 @@ class SystemModel:
     - ``start``, each window's first state, as an offset from what its first frames suggest.
 
     :param system: Gives the equations, and the values of the parameters that are known. Its rods
-        must be within 3% of the recorded ones, even if their lengths are unknown.
+        must be within 3% of the recorded ones, even if their lengths are unknown. If it has
+        actuators, the recordings need their inputs.
     :param priors: A Pyro distribution for each unknown among ``system.parameters``: of that
         parameter's shape, or a scalar one for a value that all its entries share.
     :param friction: Whether to add dry, viscous and air friction on each body and at each joint.
@@ -94,7 +96,7 @@ class SystemModel:
         :param window: About how many seconds each lasts. The default is 2.5 radians of a swing.
             Longer ones give narrower posteriors, until chaos makes false modes.
         """
-        windows = SystemWindows.cut(data, self.system.mechanism, window)
+        windows = SystemWindows.cut(data, self.system, window)
         self._scales = self._scales or windows.scales
         return windows
 
@@ -109,6 +111,8 @@ class SystemModel:
                 f"The model takes its own windows, not a {type(windows).__name__}. Make them with "
                 "model.prepare(data)."
             )
+        width = len(windows.drive.delay) if windows.drive else 0
+        check_inputs(width, len(self.system.actuators), "windows")
         self._scales = self._scales or windows.scales
         equations = self._equations(self._scales)
         values = [pyro.sample(name, prior).double() for name, prior in self._priors.items()]
@@ -131,6 +135,7 @@ class SystemModel:
         history: xr.Dataset,
         horizon: ArrayLike,
         *,
+        input: ArrayLike | None = None,
         num_samples: int = 200,
         observation_noise: bool = False,
         seed: int = 0,
@@ -150,14 +155,14 @@ class SystemModel:
         draws = {name: torch.tensor(x).double() for name, x in found.items()}
         draws |= {name: x.expand(num_samples) for name, x in known.items()}
         with torch_seed(np.random.default_rng(seed)):
-            return forecast(equations, draws, scales, history, horizon, observation_noise)
+            return forecast(equations, draws, scales, history, horizon, input, observation_noise)
 
     def _equations(self, scales: Scales) -> Equations:
         ranks = {name: prior.event_dim for name, prior in self._priors.items()}
         if not self._friction:
-            return Equations(self.system, ranks, None)
+            return Equations(self.system, ranks, None, scales.time)
         friction = Friction(self.system.mechanism, speed=scales.speed, length=scales.length)
-        return Equations(self.system, ranks | {"friction": 2}, friction)
+        return Equations(self.system, ranks | {"friction": 2}, friction, scales.time)
 
     def _sample_friction(self, friction: Friction, scales: Scales) -> Tensor:
         # As in a CHNN: most laws are absent, and a flat prior would give each a share.

@@ -8,10 +8,10 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from ...mechanics.drive import Drive
 from ...mechanics.manifold import tangents
-from ...mechanics.mechanism import Mechanism
 from ...mechanics.parameters import each
-from ...ode.switches import interpolating
+from ...mechanics.systems.system import System
 from ..motion import Motion
 from ..scales import Scales
 from ..windows import Windows, gather, guessable, usable
@@ -29,6 +29,7 @@ class SystemWindows:
     :param trajectory, time, recorded, seen, guess: As in a CHNN's windows.
     :param chart: ``(window, 2 × body × axis, move)``: the allowed moves from ``guess``, each of the
         motion's size or its speed.
+    :param drive: The inputs that act in each, if there are any.
     """
 
     trajectory: Tensor
@@ -38,10 +39,12 @@ class SystemWindows:
     guess: Tensor
     chart: Tensor
     scales: Scales
+    drive: Drive | None = None
 
     @classmethod
-    def cut(cls, data: xr.Dataset, mechanism: Mechanism, window: float | None) -> "SystemWindows":
-        motion = Motion.read(data, mechanism, "data")
+    def cut(cls, data: xr.Dataset, system: System, window: float | None) -> "SystemWindows":
+        mechanism = system.mechanism
+        motion = Motion.read(data, mechanism, "data", len(system.actuators))
         scales = Scales.measure(motion, mechanism)
         span = _SPAN * scales.time if window is None else each("window", window, positive=True)
         least, runs = motion.fewest_frames, motion.runs(motion.seen, longest_gap=span / 2)
@@ -51,10 +54,10 @@ class SystemWindows:
 
         remedy = f"at most {span / 2:.3g} s apart. Record more frames, or give a longer window=."
         cut = usable(motion, motion.cut(runs, parts, least=least), mechanism, scales, remedy)
-        return cls._charted(cut, mechanism, scales)
+        return cls._charted(cut, motion, system, scales)
 
     @classmethod
-    def latest(cls, motion: Motion, mechanism: Mechanism, scales: Scales) -> "SystemWindows":
+    def latest(cls, motion: Motion, system: System, scales: Scales) -> "SystemWindows":
         """The end of each trajectory of a history."""
         ends = []
         for row, frames in motion.runs(motion.seen):
@@ -62,21 +65,30 @@ class SystemWindows:
             recent = max(int((time >= time[-1] - _SPAN * scales.time).sum()), motion.fewest_frames)
             stride = math.ceil(recent / _MOST_FRAMES)
             ends.append((row, np.sort(frames[::-1][:recent:stride])))
-        windows = gather(motion, ends, mechanism, scales)
+        windows = gather(motion, ends, system.mechanism, scales)
         for row in (~guessable(windows)).nonzero().flatten().tolist():
             raise ValueError(
                 f"Trajectory {row} of history does not fix a state: it needs one frame with "
                 "positions and velocities, or recent frames that show every body at least twice."
             )
-        return cls._charted(windows, mechanism, scales)
+        return cls._charted(windows, motion, system, scales)
 
     @classmethod
-    def _charted(cls, cut: Windows, mechanism: Mechanism, scales: Scales) -> "SystemWindows":
-        along = tangents(mechanism, cut.guess[:, 0])
+    def _charted(
+        cls, cut: Windows, motion: Motion, system: System, scales: Scales
+    ) -> "SystemWindows":
+        along = tangents(system.mechanism, cut.guess[:, 0])
         chart = torch.stack(
             [torch.block_diag(scales.length * moves, scales.speed * moves) for moves in along]
         )
-        return cls(cut.trajectory, cut.time, cut.recorded, cut.seen, cut.guess, chart, scales)
+        drive = None
+        if motion.input and system._actuators:
+            delay, (begin, end) = system._actuators.delay, cut.time[:, [0, -1]].T
+            acting = motion.input.between(cut.trajectory, begin - delay.max(), end - delay.min())
+            drive = Drive(acting.since(begin), delay)
+        return cls(
+            cut.trajectory, cut.time, cut.recorded, cut.seen, cut.guess, chart, scales, drive
+        )
 
     def __len__(self) -> int:
         return len(self.time)
@@ -99,15 +111,3 @@ class SystemWindows:
     def unit(self) -> Tensor:
         sizes = self.time.new_tensor([self.scales.length, self.scales.speed])
         return sizes.repeat_interleave(self.scales.centre.numel())
-
-    @staticmethod
-    def pace(frame: Tensor, intervals: Tensor) -> Tensor:
-        """Seconds a frame, by which windows with different clocks share one solve.
-
-        It is continuous, constant on an even clock, and its integral over frame k is intervals[k].
-        """
-        # The solve stops at each frame, so it need not search for these switches.
-        with interpolating(frame, has_knots=True):
-            index = frame.floor().clamp(0, len(intervals) - 1)
-            part, own = frame - index, intervals.gather(0, index.long().reshape(1))[0]
-        return intervals[0] + 6 * part * (1 - part) * (own - intervals[0])

@@ -143,6 +143,17 @@ def test_kapitzas_pendulum_stands_if_it_is_shaken_fast_enough(share, stays):
     assert (abs(motion.position.sel(axis="x")).max() < 0.004) == stays
 
 
+@pytest.mark.long
+def test_the_field_has_the_gradient_of_friction_that_reverses_and_sticks():
+    """Each half swing on a spring loses 2 μ / k, so from 1 the block stops at 6 μ / k − 1."""
+    block = pc.Mechanism(1, sliders=[(0, (0, 0), (1, 0))])
+    system = pc.System(block, [1.0], lambda x: 50 * x.square().sum(), dry_friction=1.0)
+    dry = torch.tensor(15.0, dtype=torch.float64, requires_grad=True)
+    start = torch.tensor([1.0, 0, 0, 0], dtype=torch.float64)
+    end = pc.solve(system.field("dry_friction"), start, [0, 2], args=(dry,))[-1, 0]
+    assert_allclose([end.item(), torch.autograd.grad(end, dry)[0]], [-0.1, 0.06], rtol=2e-3)
+
+
 def test_one_start_serves_many_inputs_and_the_last_may_be_missing():
     block = pc.Mechanism(1, sliders=[(0, (0, 0), (1, 0))])
     system = pc.System(block, [2.0], lambda x: 0 * x.sum(), actuators=[pc.Force(0, (1, 0))])
