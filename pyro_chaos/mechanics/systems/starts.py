@@ -1,13 +1,34 @@
-"""Random states to start the true systems from."""
+"""States to start the true systems from: a user's, and random ones."""
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
 
-from ..manifold import project
+from ..manifold import check_fit, check_shape, distance, project
 from ..mechanism import Mechanism
 
 #: Positions and velocities, each ``(count, body, axis)``.
 State = tuple[np.ndarray, np.ndarray]
+
+
+@torch.no_grad()
+def checked_start(mechanism: Mechanism, position: ArrayLike, velocity: ArrayLike) -> Tensor:
+    """The allowed states ``(trajectory, 2, body, axis)`` next to a user's."""
+    x, v = np.array(position, dtype=float, ndmin=3), np.asarray(velocity, dtype=float)
+    check_shape(mechanism, x.shape, "position")
+    try:
+        state = torch.tensor(np.stack(np.broadcast_arrays(x, v), 1))
+    except ValueError:
+        raise ValueError(
+            f"velocity has shape {v.shape}, which does not go with position's {x.shape}."
+        ) from None
+    if state.dim() != 4 or len(state) == 0 or not state.isfinite().all():
+        raise ValueError("position and velocity must be finite, (trajectory, body, axis).")
+    # check_fit forgives a minority of recorded frames, but every start must fit.
+    worst = int(distance(mechanism, state[:, 0]).argmax())
+    check_fit(mechanism, state[worst : worst + 1, 0], f"position[{worst}]")
+    return project(mechanism, state)
 
 
 def generator(count: int, seed: int) -> np.random.Generator:

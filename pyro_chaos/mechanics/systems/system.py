@@ -17,12 +17,13 @@ from ..constraints import differentiating
 from ..drive import Drive, checked_input
 from ..dynamics import Dynamics
 from ..inputs import Inputs
-from ..manifold import check_fit, check_shape, distance, project
+from ..manifold import check_shape
 from ..mechanism import Mechanism, check_mechanism
 from ..parameters import Values, check_mass, checked, each
 from ..potential import Potential
 from ..simulation import MAX_STEPS, simulate
 from .loads import SHARP, SMOOTH, checked_loads, loaded, rotor_energy
+from .starts import checked_start
 
 
 class System:
@@ -236,7 +237,7 @@ class System:
             raise ValueError(
                 f"time must be one array of 2 to {MAX_STEPS:,} finite, increasing times."
             )
-        start, drive = self._start(position, velocity), None
+        start, drive = checked_start(self.mechanism, position, velocity), None
         u = checked_input(
             input, len(self.actuators), len(start) if len(start) > 1 else None, len(clock)
         )
@@ -252,20 +253,3 @@ class System:
             drive = Drive(inputs, self._actuators.delay)
         paths = simulate(partial(self._dynamics_at, None), start, clock, drive).numpy()
         return trajectories(paths[:, :, 0], clock, paths[:, :, 1], input=u)
-
-    @torch.no_grad()
-    def _start(self, position: ArrayLike, velocity: ArrayLike) -> Tensor:
-        x, v = np.array(position, dtype=float, ndmin=3), np.asarray(velocity, dtype=float)
-        check_shape(self.mechanism, x.shape, "position")
-        try:
-            state = torch.tensor(np.stack(np.broadcast_arrays(x, v), 1))
-        except ValueError:
-            raise ValueError(
-                f"velocity has shape {v.shape}, which does not go with position's {x.shape}."
-            ) from None
-        if state.dim() != 4 or len(state) == 0 or not state.isfinite().all():
-            raise ValueError("position and velocity must be finite, (trajectory, body, axis).")
-        # check_fit forgives a minority of recorded frames, but every start must fit.
-        worst = int(distance(self.mechanism, state[:, 0]).argmax())
-        check_fit(self.mechanism, state[worst : worst + 1, 0], f"position[{worst}]")
-        return project(self.mechanism, state)

@@ -6,6 +6,7 @@ import pytest
 import torch
 import xarray as xr
 from numpy.testing import assert_allclose
+from pyro import poutine
 
 import pyro_chaos as pc
 from tests.models.system.test_system_model import QUICK
@@ -25,11 +26,11 @@ def recorded(noise, **truth):
 
 @pytest.mark.long
 def test_a_cart_pole_gives_back_its_masses_in_kg_and_its_friction():
-    truth = {"cart_mass": 0.8, "pole_mass": 0.3, "dry_friction": np.array([2.0, 0.03])}
-    priors = MASSES | {"dry_friction": dist.LogNormal(torch.tensor([0.3, -3.0]), 0.5)}
-    model = pc.SystemModel(pc.CartPole(actuators=LATE, dry_friction=0), priors)
+    truth = {"cart_mass": 0.8, "pole_mass": 0.3, "viscous_friction": np.array([2.0, 0.03])}
+    priors = MASSES | {"viscous_friction": dist.LogNormal(torch.tensor([0.3, -3.0]), 0.5)}
+    model = pc.SystemModel(pc.CartPole(actuators=LATE, viscous_friction=0), priors)
     windows = model.prepare(recorded(1e-3, **truth))
-    result = pc.sample(model, windows, num_samples=400, **QUICK | {"num_chains": 1})
+    result = pc.sample(model, windows, num_samples=700, **QUICK)
     for name, value in truth.items():
         draws = result.posterior[name]
         mean, sd = draws.mean(("chain", "draw")), draws.std(("chain", "draw"))
@@ -50,6 +51,26 @@ def test_a_forecast_takes_the_inputs_that_are_still_to_act_and_the_new_ones():
     assert_allclose(found["position"][0], data["position"][:, 25:], atol=1e-4)
     with pytest.raises(ValueError, match="needs input="):
         model.forecast(result, history, TIME[1:26], num_samples=1)
+
+
+@pytest.mark.long
+def test_dry_friction_is_a_parameter_that_sticks():
+    truth = {"cart_mass": 0.8, "pole_mass": 0.3, "dry_friction": [2.0, 0.03]}
+    system, u = pc.CartPole(actuators=LATE, **truth), 2 * np.sin(8 * TIME[:25])
+    data = system.simulate([[0, 0], [0.3, -0.4]], 0, TIME[:25], input=u)
+    assert 2 < (abs(data["velocity"][0, :, 0, 0]) < 1e-9).sum() < 20
+    unknown = pc.CartPole(actuators=LATE, **truth | {"dry_friction": 0})
+    model = pc.SystemModel(
+        unknown,
+        {"dry_friction": dist.LogNormal(torch.zeros(2), 1.0)},
+        noise=1e-9,
+        velocity_noise=1e-9,
+    )
+    windows = model.prepare(data, window=10)
+    windows.guess[0] = torch.tensor([[[0, 0], [0.3, -0.4]], [[0, 0], [0, 0]]])
+    given = {"dry_friction": torch.tensor([2.0, 0.03]), "start": torch.zeros(1, 4)}
+    found = poutine.condition(model, given)(windows, observe=False)
+    assert_allclose(found["position"], data["position"], atol=1e-3)
 
 
 def test_inputs_are_never_ignored():
