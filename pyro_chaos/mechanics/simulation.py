@@ -87,7 +87,7 @@ def simulate(
 
     :param dynamics: With a ``drive``, a function of ``input=``, as for `flat_equations`.
     """
-    under = dynamics if callable(dynamics) else lambda: dynamics
+    under: Any = dynamics if callable(dynamics) else lambda: dynamics
     field, projection = flat_equations(under().mechanism, under)
     integrator = Integrator(field, project=projection, method="dop853", max_steps=MAX_STEPS)
     atol, paths = _tolerances(under(), start, time[-1] - time[0]), []

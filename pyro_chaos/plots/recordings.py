@@ -51,7 +51,8 @@ def plot_trajectories(data: xr.Dataset, *, trajectory: int = 0, ax: Axes | None 
 
 def _plot_inputs(run: xr.Dataset, above: Axes) -> None:
     # Heights are in inches, since a layout cannot make room for what changes with it.
-    inches = above.figure.dpi_scale_trans + ScaledTranslation(0, 0, above.transAxes)
+    corner = ScaledTranslation(0, 0, above.transAxes)  # type: ignore[arg-type]
+    inches = above.figure.dpi_scale_trans + corner
     place = blended_transform_factory(above.transAxes, inches)
     ax = above.inset_axes((0, -1.4, 1, 0.8), transform=place)
     for name, values in zip(run["actuator"].values, run["input"].values.T, strict=True):
