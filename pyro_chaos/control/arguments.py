@@ -91,6 +91,14 @@ def checked_goal(goal: ArrayLike, params: Parameterisation) -> Tensor:
     return project(mechanism, torch.stack([points, 0 * points]), 12)[0]
 
 
+def check_functions(**given: Any) -> None:
+    for name, function in given.items():
+        if function is not None and not callable(function):
+            raise TypeError(
+                f"{name} is {function!r}; it must be a function of (time, position, velocity, input)."
+            )
+
+
 def check_cost(cost: Callable, motion: Tensor, limits: Tensor) -> None:
     """:param motion: The start, ``(2, body, axis)``."""
     given = motion.new_zeros(()), *motion, 0 * limits

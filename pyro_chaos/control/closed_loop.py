@@ -27,6 +27,7 @@ class Member(NamedTuple):
     :param force: The process noise at the start, over its sd.
     :param mixing: ``(1 + queue, input)``: what acts, from the input just given and those before.
     :param kicks: The process noise's steady and growing change of velocity in a step.
+    :param fastest: The rms speed of the bodies beyond which it grows no more.
     :param kept: The share of that noise that outlasts a step.
     """
 
@@ -35,6 +36,7 @@ class Member(NamedTuple):
     theta: Tensor
     mixing: Tensor
     kicks: Tensor
+    fastest: Tensor
     kept: Tensor
     step: Tensor
 
@@ -97,7 +99,8 @@ class ClosedLoop:
         recent = torch.cat([given, queue])
         acting = (member.mixing * recent.view_as(member.mixing)).sum(0)
 
-        rate, (steady, growing) = velocity * self._scales.time, member.kicks
+        speed = (velocity.square().sum() / self._shape[0]).sqrt().minimum(member.fastest)
+        rate, (steady, growing) = (self._scales.time * speed).expand(self._shape[0]), member.kicks
         kick = Noise(steady, steady, steady, growing, steady, {}).size(rate, self._scales) * force
         end = self._integrator(
             torch.cat([position, (velocity + kick / 2) * self._scales.time]),

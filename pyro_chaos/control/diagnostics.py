@@ -1,6 +1,7 @@
 """The warnings that come with a plan."""
 
-import torch
+import math
+
 from torch import Tensor
 
 from ..models.windows import Windows
@@ -28,20 +29,22 @@ def warn_if_unlikely(chance: float, task: Task, reached: bool) -> None:
     warn_user(f"The plan's chance of success is only {chance:.0%}. {remedy}", UserWarning)
 
 
+def fastest(data: Windows) -> float:
+    """The greatest rms speed of the bodies between two recorded frames, or ∞ if none shows it."""
+    complete, moves = data.seen[:, :, 0].flatten(2).all(2), data.target[:, :, 0].diff(dim=1)
+    speeds = (_rms(moves) / data.time.diff(dim=1))[complete[:, 1:] & complete[:, :-1]]
+    return float(speeds.max()) if len(speeds) else math.inf
+
+
 def warn_if_unseen(motion: Tensor, given: Tensor, data: Windows, task: Task) -> None:
     """:param motion: The planned ``(step, 2, body, axis)``, with its inputs in their own units."""
-    complete, found = data.seen[:, :, 0].flatten(2).all(2), []
-    if not complete.any():
-        return
-    position, frames = data.target[:, :, 0], data.target[:, :, 0][complete]
-    each = [torch.cdist(motion[:, 0, body], frames[:, body]) for body in range(frames.shape[1])]
-    if (far := float(torch.stack(each).amax(0).amin(1).max())) > _FAR * task.size:
-        found.append(f"a body passes {far:.2g} m from any recorded configuration")
-    speeds = position.diff(dim=1).norm(dim=-1).amax(-1) / data.time.diff(dim=1)
-    speeds = speeds[complete[:, 1:] & complete[:, :-1]]
-    fastest = float(motion[:, 1].norm(dim=-1).max())
-    if len(speeds) and fastest > _BEYOND * (seen := float(speeds.nan_to_num(0, 0).max())):
-        found.append(f"a body reaches {fastest:.2g} m/s, and the fastest recorded is {seen:.2g}")
+    frames, found = data.target[:, :, 0][data.seen[:, :, 0].flatten(2).all(2)], []
+    if len(frames):
+        far = max(float((frames - x).norm(dim=-1).amax(1).min()) for x in motion[:, 0])
+        if far > _FAR * task.size:
+            found.append(f"a body passes {far:.2g} m from any recorded configuration")
+    if (speed := float(_rms(motion[:, 1]).max())) > _BEYOND * (seen := fastest(data)):
+        found.append(f"the bodies reach {speed:.2g} m/s, and the fastest recorded is {seen:.2g}")
     if data.input is not None:
         largest, used = data.input.value.abs().amax((0, 1)), given.abs().amax(0)
         for k in (used > _BEYOND * largest).nonzero()[:, 0].tolist():
@@ -54,3 +57,7 @@ def warn_if_unseen(motion: Tensor, given: Tensor, data: Windows, task: Task) -> 
             "assumes that the model holds there. Record a try of the plan, and fit again.",
             UserWarning,
         )
+
+
+def _rms(vectors: Tensor) -> Tensor:
+    return vectors.square().sum(-1).mean(-1).sqrt()

@@ -68,6 +68,7 @@ def plan(
     target = None if goal is None else arguments.checked_goal(goal, params)
     if tolerance is not None:
         arguments.check_positive("tolerance", tolerance, "metres")
+    arguments.check_functions(cost=cost, success=success)
     check_count("num_samples", num_samples, 1, 1000)
     plants = Plants(posterior, bounds, float(step), seed)
     queue = begin.queue(plants.queue, step, bounds)

@@ -27,6 +27,8 @@ class Plant:
     :param force: ``(draw, body × axis)``: the process noise at the start, over its sd.
     :param seeds: Of each draw's process and measurement noise, or None for neither.
     :param process: A factor on the process noise.
+    :param fastest: The recorded speed, past which that noise stays as it is. Its growth is often
+        fitted to a small swing, and would then swamp a swing-up.
     """
 
     flow: Flow
@@ -37,6 +39,7 @@ class Plant:
     force: Tensor
     seeds: Tensor | None = None
     process: float = 0.0
+    fastest: float = 0.0
 
     def __len__(self) -> int:
         return len(self.start)
@@ -117,7 +120,8 @@ class Plant:
         half = self.step / noise.time / 2
         kick = self.process * (half.tanh() / half).sqrt() * self.step
         kicks = kick * torch.stack([noise.steady, noise.growing]) * params.scales.speed
-        rest = kicks.T / params.scales.time, (-2 * half).exp(), torch.full_like(half, self.step)
+        fastest, step = (torch.full_like(half, x) for x in (self.fastest, self.step))
+        rest = kicks.T / params.scales.time, fastest, (-2 * half).exp(), step
         theta = self.flow.pack(self.values)
         return Member(self.start, self.force, theta, self.limits * shares, *rest)
 

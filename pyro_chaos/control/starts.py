@@ -20,6 +20,7 @@ from ..models.learned.parameterisation import Parameterisation
 from ..models.motion import Motion
 from ..models.windows import Windows
 from .arguments import checked_points
+from .diagnostics import fastest
 from .plant import Plant
 from .policy import EARLY
 
@@ -120,6 +121,10 @@ class Plants:
     def draws(self, start: Start, queue: Tensor, used: int) -> tuple[Plant, Plant]:
         """So many to optimise over, and others to judge by."""
         with self.posterior._futures(count := used + JUDGES, self._seed) as futures:
-            noise = torch.randint(2**62, (count,)), futures._process
+            noise = (
+                torch.randint(2**62, (count,)),
+                futures._process,
+                fastest(self.posterior._windows),
+            )
             found = Plant(*self._given, futures.draws.values, *start.drawn(futures, queue), *noise)
         return found[:used], found[used:]

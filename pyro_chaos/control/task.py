@@ -95,7 +95,12 @@ class Task:
             times = self.cost.began + plant.step * np.arange(state.shape[1])
             paths = zip(motion.numpy(), (plant.limits * given).numpy(), strict=True)
             found = [self.judge(times, x[:, 0], x[:, 1], u) for x, u in paths]
-            return np.array(found, bool) & state.isfinite().flatten(1).all(1).numpy()
+            if any(np.size(each) != 1 for each in found):
+                raise ValueError(
+                    f"success returned the shape {np.shape(found[0])}. It must return one bool for "
+                    "a whole path, such as position[-1, 0, 1] > 0."
+                )
+            return np.array(found, bool).ravel() & state.isfinite().flatten(1).all(1).numpy()
         if self.hold is None or self.goal is None:
             return None
         away = (motion[:, -1 - self.hold.steps // 2 :, 0] - self.goal).norm(dim=-1)
