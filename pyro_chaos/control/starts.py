@@ -16,7 +16,6 @@ from ..mechanics.inputs import Inputs
 from ..mechanics.manifold import check_fit
 from ..models.learned.filtering.passes import filter_of
 from ..models.learned.history import last_frames
-from ..models.learned.parameterisation import Parameterisation
 from ..models.motion import Motion
 from ..models.windows import Windows
 from .arguments import checked_points
@@ -42,8 +41,8 @@ class Start:
     time: float = 0.0
 
     @classmethod
-    def read(cls, given: Any, params: Parameterisation) -> "Start":
-        mechanism = params.mechanism
+    def read(cls, given: Any, posterior: Posterior) -> "Start":
+        params, mechanism = posterior._params, posterior.model.mechanism
         if isinstance(given, Estimate | tuple):
             parts = (given.position, given.velocity) if isinstance(given, Estimate) else given
             if len(parts) != 2:
@@ -67,7 +66,7 @@ class Start:
                 "start.isel(trajectory=[0])."
             )
         check_fit(mechanism, motion.complete_positions(), "start", params.scales.noise)
-        past, now = last_frames(motion, params)
+        past, now = last_frames(motion, params, params.constrain(posterior._mixture.loc))
         if past.time[0, -1] < now[0]:
             raise ValueError("The last frame of start shows nothing. End it at one that does.")
         return cls(past, None, motion.input.since(now) if motion.input else None, float(now))

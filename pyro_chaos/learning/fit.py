@@ -8,7 +8,6 @@
 5. `recalibrate` forecasts what was held back, and sets the width of the error bars.
 """
 
-import math
 import os
 from collections.abc import Callable
 from concurrent.futures import Executor
@@ -28,11 +27,8 @@ from ..guides.laplace import AutoLaplace
 from ..guides.members import MemberGuide
 from ..guides.mixture import Mixture
 from ..models.learned.model import LearnedModel
-from ..models.learned.parameterisation import Parameterisation
-from ..models.learned.process_noise import Noise
 from ..models.learned.program import Program, in_context, learned_model
 from ..ode.context import solving
-from ..runtime.caller import warn_user
 from ..runtime.checkpoint import Checkpoint
 from ..runtime.devices import CPU, checked_device
 from ..runtime.limits import check_count
@@ -42,6 +38,7 @@ from .chains import ChainCounts, sample_weights
 from .checkpoints import resume
 from .groups import GROUP, Groups
 from .limits import check_frames, check_room
+from .misfit import warn_of_misfit
 from .paper.training import fit_paper
 from .posterior import Posterior
 from .recalibration import POINT, Recalibration, recalibrate
@@ -51,8 +48,6 @@ from .training import train
 # The shares of a time budget by which the guide is fitted, with no chains to follow and with them,
 # and by which the chains end. With more, the recalibration would have no time left.
 _GUIDE, _GUIDE_BEFORE_CHAINS, _CHAINS = 0.6, 0.3, 0.8
-# A misfit over the motion's size that is warned of. Good models of real pendulums reach a third.
-_MISFIT = 0.01
 
 
 def fit(
@@ -185,7 +180,7 @@ def _fit_least_squares(
             mixture = _snapshot(guide)
 
     if trained.stopped_by != "interrupt":
-        _warn_of_misfit(params, mixture, hurried=trained.stopped_by == "time")
+        warn_of_misfit(params, mixture.loc[:1], windows, hurried=trained.stopped_by == "time")
     if not run.interrupted:
         run.budget.warn_if_overspent(
             "Give fewer data, members or unknowns, or recalibrate_forecasts=False."
@@ -199,7 +194,7 @@ def _fit_least_squares(
         None if chains else given,
         mixture,
         chains,
-        recordings.windows,
+        recordings.windows.every(trained.stride),
         recalibration,
         info,
         params=params,
@@ -243,19 +238,3 @@ def _checked_guide(
 def _snapshot(guide: MemberGuide) -> Mixture:
     posterior = guide.get_posterior()
     return Mixture(posterior.loc.detach().clone(), posterior.gaussians)
-
-
-def _warn_of_misfit(params: Parameterisation, mixture: Mixture, *, hurried: bool) -> None:
-    scales, noise = params.scales, Noise.of(params.constrain(mixture.loc[:1]), params)
-    # How far the process noise moves a body in a radian of swing.
-    lasting = (2 * noise.time / scales.time).clamp(max=1).sqrt()
-    drift = float(noise.steady.hypot(noise.growing) * lasting) * scales.length / 2
-    misfit = math.hypot(drift, float(noise.sd))
-    if misfit > 3 * scales.noise and misfit > _MISFIT * scales.length:
-        remedy = f"Check the mechanism, the clock and the units, and {params.remedy}."
-        warn_user(
-            f"The model misses the data by {misfit:.2g} m, though their noise is about "
-            f"{scales.noise:.2g} m. "
-            + ("Training ran out of time: give it a larger time budget." if hurried else remedy),
-            UserWarning,
-        )

@@ -37,7 +37,7 @@ def forecast(
     ahead = checked_horizon(horizon, params.scales.time)
     check_size((2, count, len(motion.time), len(ahead), *params.scales.centre.shape), 1.5)
     check_fit(params.mechanism, motion.complete_positions(), "history", params.scales.noise)
-    past, now = last_frames(motion, params)
+    past, now = last_frames(motion, params, futures.draws.centres)
     past, times = futures.of_runs(past, history), (past.time[:, -1], now, ahead)
     since = past.time[:, -1] - LONGEST_DELAY * params.scales.time
     before = motion.input.between(torch.arange(len(now)), since, now) if motion.input else None

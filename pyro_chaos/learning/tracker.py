@@ -74,6 +74,7 @@ class Tracker:
         values, scales = futures.draws.centre(0), self._params.scales
         theta, model = found.flow.pack(values), Noise.of(values, self._params)
         self._level = 1.0 if noise is None else noise / float(model.sd)
+        self._spacing = model.spacing(self._params)
         thetas = torch.cat([theta, found.flow.pack(futures.draws.values)])
         self._views: list[View] = []
         if camera := self._params.camera:
@@ -196,11 +197,11 @@ class Tracker:
     ) -> list[np.ndarray]:
         pieces = max(math.ceil((end - begin) / (_LONGEST * self._params.scales.time)), 1)
         frames, interval = [self._nothing] * (pieces - 1) + [frame], (end - begin) / pieces
+        # Frames closer than the spacing share their errors, and together count as one.
+        level = self._level * max(self._spacing / (end - begin or math.inf), 1) ** 0.5
         for each, input in zip(frames, self._inputs.moments(begin, end, pieces), strict=True):
             flat = (each * self._units).reshape(2, -1)
-            found = self._stepper(
-                first, *self._fresh, interval, flat, self._level, math.nan, *input
-            )
+            found = self._stepper(first, *self._fresh, interval, flat, level, math.nan, *input)
         return found
 
     def _step(self, thetas: Tensor, carry: tuple, row: Rows) -> tuple[tuple, tuple[Tensor, ...]]:

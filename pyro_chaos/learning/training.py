@@ -28,12 +28,14 @@ class Trained:
     """
     :param windows: Those that were fitted.
     :param excess: The best member's `excess_variance`.
+    :param stride: They have one frame in so many of those that were given.
     """
 
     windows: Windows
     iterations: int
     stopped_by: str | None
     excess: float
+    stride: int
 
 
 def train(
@@ -114,7 +116,7 @@ def _fill(guide: MemberGuide, end: Progress, groups: Groups, gaussians: bool) ->
                 UserWarning,
             )
     excess = excess_variance(problem, end.best.share, end.best.determined)
-    return Trained(problem.windows, end.iterations, end.stopped_by, excess)
+    return Trained(problem.windows, end.iterations, end.stopped_by, excess, end.stride)
 
 
 def _gauss_newton(problem: Problem, steps: int, member: Member) -> tuple[Tensor, Tensor, bool]:

@@ -1,8 +1,8 @@
 """Loads at joints and sliders that depend on the acceleration: rotors, and friction that sticks.
 
 Each has a rate w = B v, and meets a force Bᵀτ. A rotor of inertia I gives τ = −I ẇ. Dry friction
-gives the τ that would stop w in the relaxation time, if that is within ±μ, and otherwise its limit.
-So it is exactly μ in a slip, and nothing creeps under a lesser load.
+gives the τ that holds the load, plus that which stops w in the relaxation time, within ±μ. So it is
+exactly μ in a slip, and nothing creeps under a lesser load.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,9 +15,7 @@ from .batch import solve
 from .joints import Joints
 from .mechanism import Mechanism
 
-# Gauss–Seidel sweeps for each joint that can stick beside another. With fewer, a stuck joint would
-# creep beside a slipping one, and more only cost time.
-_SWEEPS = 1
+_TINY = 1e-100
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ class Drivetrain:
     mechanism: Mechanism
     rotor: Tensor | None = None
     dry: Tensor | None = None
-    relaxation: float = 0.0
+    relaxation: Tensor | float = 0.0
 
     def __call__(
         self,
@@ -70,8 +68,8 @@ class Drivetrain:
                 mobility = (rows[:, :, None] * moves[:, None]).sum((3, 4))
         if self.dry is None:
             return acceleration
-        slip = along(acceleration + velocity / self.relaxation)
-        return acceleration - moved(_bounded(mobility, slip, self.dry.unsqueeze(-1)))
+        rates = along(acceleration), along(velocity) / self.relaxation
+        return acceleration - moved(_friction(mobility, *rates, self.dry.unsqueeze(-1)))
 
     def _rows(self, position: Tensor) -> Tensor:
         """B, ``(member, place, body, axis, batch)``."""
@@ -90,16 +88,20 @@ def places(mechanism: Mechanism) -> Sequence[int]:
     return [body for body, *_ in mechanism.sliders] + [mechanism.num_bodies + k for k in joints]
 
 
-def _bounded(mobility: Tensor, slip: Tensor, limit: Tensor) -> Tensor:
-    """The τ within ±limit that minimises ½ τᵀG τ − τ · slip, which is Gauss's principle.
+def _friction(mobility: Tensor, pulled: Tensor, braking: Tensor, limit: Tensor) -> Tensor:
+    """−τ, by Gauss–Seidel from what holds every place. So it is exact if all of them stick.
 
-    It starts from the τ that holds every place, and so is exact if all of them stick.
+    :param pulled: ẇ without friction.
+    :param braking: w over the relaxation time.
     """
-    size, diagonal = slip.shape[1], mobility.diagonal(0, 1, 2).movedim(-1, 1)
+    size, diagonal = pulled.shape[1], mobility.diagonal(0, 1, 2).movedim(-1, 1) + _TINY
     # In a loop of rods, some joints follow from the others.
-    ridge = 1e-9 * torch.eye(size).to(slip)[..., None] * diagonal[:, None] + 1e-300
-    load = list(solve(mobility + ridge, slip).clamp(-limit, limit).unbind(1))
-    for k in list(range(size)) * _SWEEPS * (size if size > 1 else 0):
-        left = slip[:, k] - sum(mobility[:, k, j] * load[j] for j in range(size) if j != k)
-        load[k] = (left / (diagonal[:, k] + 1e-300)).clamp(-limit[:, k], limit[:, k])
-    return torch.stack(load, 1)
+    ridge = 1e-9 * torch.eye(size).to(pulled)[..., None] * diagonal[:, None]
+    found = list(solve(mobility + ridge, pulled + braking).clamp(-limit, limit).unbind(1))
+    for k in list(range(size)) * size:
+        others = sum(mobility[:, k, j] * found[j] for j in range(size) if j != k)
+        load, most = (pulled[:, k] - others) / diagonal[:, k], limit[:, k]
+        # A load too great to hold fades out, or friction would turn round before the motion does.
+        held = load * most.square() / load.square().maximum(most.square() + _TINY)
+        found[k] = (held + braking[:, k] / diagonal[:, k]).clamp(-most, most)
+    return torch.stack(found, 1)

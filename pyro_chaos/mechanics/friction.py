@@ -36,6 +36,10 @@ class Friction:
         lever[bodies:] = self._length
         return lever * (lever / self._speed) ** torch.arange(len(LAWS))
 
+    def repeated(self) -> list[int]:
+        """The bodies whose channel is the same motion as a pivot's that can stick."""
+        return [body for body, *_ in self._mechanism.pivots if self._mechanism.dim == 2]
+
     def force(self, coefficients: Tensor, position: Tensor, velocity: Tensor) -> Tensor:
         """The force on a batch of points, for coefficients ``(member, channel, law)``."""
         bodies = self._mechanism.num_bodies

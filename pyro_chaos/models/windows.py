@@ -62,10 +62,18 @@ class Windows:
     def levels(self) -> Tensor:
         return torch.ones_like(self.time[:, 0]) if self.level is None else self.level
 
+    @property
+    def interval(self) -> float:
+        """The usual time between frames."""
+        return float((steps := self.time.diff())[steps > 0].median())
+
     def head(self, frames: int) -> "Windows":
         """The first frames of each window."""
-        names = ("time", "recorded", "seen", "target")
-        return replace(self, **{name: getattr(self, name)[:, :frames] for name in names})
+        return self._frames(slice(frames))
+
+    def every(self, stride: int) -> "Windows":
+        """One frame in so many."""
+        return self._frames(slice(None, None, stride))
 
     def guessed(self, states: Tensor, usable: Tensor) -> "Windows":
         """With better guesses, where they are ``usable`` ``(window,)``."""
@@ -74,6 +82,10 @@ class Windows:
     def thinned(self, limit: int) -> "Windows":
         """At most ``limit`` windows, spread evenly."""
         return self[evenly(len(self), limit)]
+
+    def _frames(self, kept: slice) -> "Windows":
+        names = ("time", "recorded", "seen", "target")
+        return replace(self, **{name: getattr(self, name)[:, kept] for name in names})
 
 
 def cut(motion: Motion, mechanism: Mechanism, scales: Scales) -> Windows:

@@ -62,21 +62,22 @@ class Drives:
         return {"dims": ("joint",), "coords": {"joint": self.rotors}} if name == "rotor" else {}
 
     def drivetrain(
-        self, values: Values, friction: Friction | None
-    ) -> tuple[Tensor, Drivetrain | None]:
-        """The coefficients of the friction that is left to be a force, and the rest."""
-        smooth, dry, rotor = values.get("friction", values["noise"]), None, None
-        # A model of format 1 was fitted with the smooth law alone.
-        if friction and self._scales.process_noise:
-            smooth, dry = friction.sticking(smooth)
+        self, values: Values, sticking: Friction | None
+    ) -> tuple[Values, Drivetrain | None]:
+        """The values with only the friction that is left to be a force, and the rest."""
+        dry = rotor = None
+        if sticking:
+            smooth, dry = sticking.sticking(values["friction"])
+            values = values | {"friction": smooth}
         if self.rotors:
-            rotor = values["rotor"] @ self._at_joints.to(smooth)
+            rotor = values["rotor"] @ self._at_joints.to(values["rotor"])
             rotor = torch.nn.functional.pad(rotor, (len(self._mechanism.sliders), 0))
         if rotor is None and dry is None:
-            return smooth, None
-        return smooth, Drivetrain(self._mechanism, rotor, dry, _RELAXATION * self._scales.time)
+            return values, None
+        return values, Drivetrain(self._mechanism, rotor, dry, _RELAXATION * self._scales.time)
 
     def carried(self, values: Values, mass: Tensor) -> Tensor:
+        """The masses ``(member, body)`` that a moving pivot has to carry along."""
         shares = values["pivot_share"] @ self._at_bodies.to(mass) if len(self._at_bodies) else 0
         return mass.sum(-1) + shares * mass.diagonal(dim1=-2, dim2=-1)
 

@@ -9,6 +9,7 @@ from torch.distributions.transforms import identity_transform
 
 from ...mechanics.actuators import Actuators
 from ...mechanics.batch import batch_last
+from ...mechanics.drivetrain import places
 from ...mechanics.dynamics import Dynamics
 from ...mechanics.friction import LAWS, Friction
 from ...mechanics.mechanism import Mechanism
@@ -64,7 +65,14 @@ class Hamiltonian(Parameterisation):
         self.friction = (
             Friction(mechanism, speed=scales.speed, length=scales.length) if friction else None
         )
-        self.actuators, self.drives = actuators, Drives(mechanism, scales, actuators, point_masses)
+        if self.friction:
+            self._friction_units = self._force * self.friction.units()
+            # A free swing seldom stops, and the smooth law is the faster.
+            self.sticks = bool((actuators or mechanism.sliders) and places(mechanism))
+            if self.sticks:  # Or dry friction that creeps would stand in for a pivot's.
+                self._friction_units[self.friction.repeated(), 0] *= 1e-6
+        self.actuators = actuators
+        self.drives = Drives(mechanism, scales, actuators, point_masses)
         if hidden is None:
             self.remedy = "try remainder=True" + ("" if friction else " or friction=True")
         elif not friction:
@@ -78,7 +86,7 @@ class Hamiltonian(Parameterisation):
         if mechanism.num_bodies > 1 or scales.unit_mass is not None:
             priors["mass"] = _mass_prior(mechanism.num_bodies, scales.unit_mass)
         if self.friction is not None:
-            priors["friction"] = log_normal(1e-3 * self._force * self.friction.units(), 2.5)
+            priors["friction"] = log_normal(1e-3 * self._friction_units, 2.5)
         priors |= self.drives.priors() | noise_prior(scales)
         if self._hidden is not None:
             coordinates = self.features.coordinates
@@ -103,7 +111,7 @@ class Hamiltonian(Parameterisation):
     def start(self) -> Values:
         """The regression's estimates. Friction is overstated, since too little could not grow:
         process noise would take its place."""
-        values = {"friction": 0.02 * self._force * self.friction.units()} if self.friction else {}
+        values = {"friction": 0.02 * self._friction_units} if self.friction else {}
         values |= self.drives.start()
         if (found := self.scales.estimate) is None:
             return values
@@ -139,7 +147,7 @@ class Hamiltonian(Parameterisation):
 
     def dynamics(self, values: Values) -> Dynamics:
         network = self._network(values)
-        friction, drivetrain = self.drives.drivetrain(values, self.friction)
+        values, drivetrain = self.drives.drivetrain(values, self.friction if self.sticks else None)
 
         def force(position: Tensor, velocity: Tensor) -> Tensor:
             parts = []
@@ -148,7 +156,7 @@ class Hamiltonian(Parameterisation):
             if self._known is not None:
                 parts.append(self._known.force(position))
             if self.friction is not None:
-                parts.append(self.friction.force(friction, position, velocity))
+                parts.append(self.friction.force(values["friction"], position, velocity))
             for name, source in self._sources.items():
                 pull = source.force(weights_of(values, name), position)
                 parts.append(self.mass(values)[:, :1, :1, None] * pull)

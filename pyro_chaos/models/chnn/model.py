@@ -67,6 +67,7 @@ class CHNN(LearnedModel):
         check_mechanism(mechanism)
         friction, remainder = bool(friction), bool(remainder)
         self._actuators = Actuators(mechanism, actuators) or None
+        driven: dict = {"actuators": self._actuators.each} if self._actuators else {}
         super().__init__(
             mechanism,
             hidden=hidden,
@@ -74,7 +75,7 @@ class CHNN(LearnedModel):
             potential=potential,
             remainder=remainder,
             priors=priors,
-            **({"actuators": self._actuators.each} if self._actuators else {}),
+            **driven,
         )
         if remainder and potential is None:
             raise ValueError("remainder=True corrects a known potential; give one with potential=.")

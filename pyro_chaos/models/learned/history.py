@@ -21,6 +21,7 @@ from .filtering.passes import Filter, Rows, Stage
 from .filtering.responses import pushes, readings, responses, smoothed
 from .filtering.starts import levels, screened, settled
 from .parameterisation import Parameterisation, Values
+from .process_noise import Noise
 
 #: How far back a history is used, in the model's time scales. Chaos leaves little in older frames.
 MEMORY = 4.0
@@ -29,14 +30,20 @@ _MAX_FRAMES = 200
 _RUNG = 1.5
 
 
-def recent(motion: Motion, rows: list[int], ends: list[int], params: Parameterisation) -> Windows:
-    """Each row's frames up to its end."""
+def recent(
+    motion: Motion, rows: list[int], ends: list[int], params: Parameterisation, values: Values
+) -> Windows:
+    """Each row's frames up to its end, no closer than suits the first member of ``values``."""
+    spacing = Noise.of(values, params).spacing(params)
     scales, seen, picks = params.scales, motion.seen.numpy(), []
     for row, end in zip(rows, ends, strict=True):
         (frames,) = seen[row, : end + 1].nonzero()
         age = (motion.time[row, end] - motion.time[row, frames]).numpy()
         frames = frames[age <= MEMORY * scales.time]
-        frames = frames[:: -math.ceil(len(frames) / _MAX_FRAMES)][::-1]
+        span = float(age[-len(frames)]) if len(frames) > 2 else 0
+        # A short history keeps frames enough to show a velocity.
+        coarse = min(round(spacing * len(frames) / span), len(frames) // 4) if span else 1
+        frames = frames[:: -max(math.ceil(len(frames) / _MAX_FRAMES), coarse)][::-1]
         if motion.input:  # Over a long gap, a straight line would not follow the inputs.
             empty = frames[0] + np.flatnonzero(~seen[row, frames[0] : frames[-1]])
             frames = np.union1d(frames, empty[evenly(len(empty), _MAX_FRAMES).numpy()])
@@ -44,11 +51,11 @@ def recent(motion: Motion, rows: list[int], ends: list[int], params: Parameteris
     return gather(motion, list(zip(rows, picks, strict=True)), params.mechanism, scales)
 
 
-def last_frames(motion: Motion, params: Parameterisation) -> tuple[Windows, Tensor]:
+def last_frames(motion: Motion, params: Parameterisation, values: Values) -> tuple[Windows, Tensor]:
     """The usable end of each history, and the time of its last frame."""
     frames = np.arange(motion.time.shape[1])
     ends = [int(frames[seen].max()) for seen in motion.seen.numpy()]
-    windows = recent(motion, list(range(len(ends))), ends, params)
+    windows = recent(motion, list(range(len(ends))), ends, params, values)
     for row in (~guessable(windows)).nonzero().flatten().tolist()[:1]:
         raise ValueError(
             f"Trajectory {row} of history does not fix a state: it needs one frame with positions "

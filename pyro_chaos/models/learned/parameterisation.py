@@ -70,6 +70,8 @@ class Parameterisation(ABC):
     camera: Camera | None = None
     #: None unless the model is driven.
     actuators: Actuators | None = None
+    #: Whether it has dry friction that sticks.
+    sticks = False
     #: The amplitude of a network that is switched off, over the relative size of the noise.
     OFF = 1e-6
     #: Sites that the data may bound only from above.

@@ -9,6 +9,10 @@ from ..scales import Scales
 from .parameterisation import Parameterisation, Values
 
 SIZE, GROWTH, TIME = (f"process_noise.{name}" for name in ("size", "growth", "time"))
+# The time scales between a driven model's frames, for each unit of drift, and at most. With less,
+# noise in the inputs passes for a heavier mechanism, and backlash for motion. With more, too few
+# frames are left to follow a swing.
+_SPACING, _WIDEST = 4.0, 0.2
 
 
 class Noise(NamedTuple):
@@ -47,6 +51,20 @@ class Noise(NamedTuple):
             max=50
         )
         return (self.steady.square() + (self.growing * squared).square() + 1e-200).sqrt()
+
+    def drift(self, scales: Scales) -> float:
+        """How far the first member's moves a body in a radian of swing, over the motion's size."""
+        lasting = (2 * self.time / scales.time).clamp(max=1).sqrt()
+        return float((self.steady.hypot(self.growing) * lasting)[0]) / 2
+
+    def spacing(self, params: Parameterisation) -> float:
+        """The seconds within which a further frame shows only what the model leaves out.
+
+        A real drive is not rigid at high frequencies, and its recorded inputs are noisy. Frames
+        closer than this would be fitted to that, and would add little even if it were absent.
+        """
+        share = min(_SPACING * self.drift(params.scales), _WIDEST) if params.actuators else 0.0
+        return share * params.scales.time
 
     def measurement(self, state: Tensor, params: Parameterisation) -> Tensor:
         """The sd of each number of a frame, in the shape and the units of a filter's state."""

@@ -1,5 +1,7 @@
 """A learned model's motion from one frame to the next, on the integrator."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -18,6 +20,9 @@ _ROUGHEST = 1e-4
 _FINE = 1e-4
 # Between two frames. A path that needs more has blown up.
 _MOST_STEPS = 200
+# The most relaxation times of dry friction in an interval. A stuck joint shows no error, so steps
+# grow past their stable length, which the derivatives do not survive. Fewer would blur each stop.
+_STABLE = 3.0
 
 
 class Flow:
@@ -113,7 +118,11 @@ class Flow:
         for constant, slope in moments:
             mean, rise = constant + slope * self.params.delays(self._values(theta))
             input = (mean + rise * (t - 0.5))[None]
-        acceleration = self.dynamics(theta, input).acceleration(position, velocity / time)
+        dynamics = self.dynamics(theta, input)
+        if train := dynamics.drivetrain:
+            relaxation = (interval / _STABLE).clamp(min=train.relaxation)
+            dynamics.drivetrain = replace(train, relaxation=relaxation)
+        acceleration = dynamics.acceleration(position, velocity / time)
         rates = [
             z[len(z) // 2 :] * (interval / time),
             acceleration.flatten() * (interval * time / unit),

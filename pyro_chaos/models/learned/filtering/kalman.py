@@ -101,8 +101,15 @@ def unknown(flow: Flow, state: Tensor, basis: Tensor, kinds: int) -> Belief:
 
 
 def predict(
-    flow: Flow, belief: Belief, interval: Tensor, input: Any, theta: Tensor, noise: Noise
+    flow: Flow,
+    belief: Belief,
+    interval: Tensor,
+    input: Any,
+    moved: Any,
+    theta: Tensor,
+    noise: Noise,
 ) -> Prediction:
+    """:param moved: The flow's part of the transition, unless it is NaN or ``()``."""
     state, basis, force, root, refusals = belief
     scales, free = flow.params.scales, basis.shape[1]
     ratio = (interval / noise.time)[:, None, None]
@@ -115,10 +122,13 @@ def predict(
 
     begun = state + pad(early * force[:, None] @ basis, (0, 0, 1, 0))
     lifted = _lifted(flow, begun, basis)
-    end, changes = flow.advance(begun, interval, theta, noise.sd, lifted, input)
+    # The path need not be much finer than what the process noise does to it.
+    blur = noise.sd.maximum(0.1 * own[:, 0, 0] * interval / scales.time)
+    end, changes = flow.advance(begun, interval, theta, blur, lifted, input)
     basis = _carried(flow, end, basis)
     end = end + pad(late * force[:, None] @ basis, (0, 0, 1, 0))
     moves = (changes @ basis.mT[:, None]).flatten(2).mT
+    moves = moves.where(moved.isnan(), moved) if isinstance(moved, Tensor) else moves
     first, last = moves[..., free:], pad(identity, (0, 0, free, 0))
     by_force = torch.cat([early * first + late * last, kept * identity], 1)
     transition = torch.cat([pad(moves, (0, 0, 0, free)), by_force], 2)

@@ -32,6 +32,8 @@ class Rows(NamedTuple):
     :param level: A factor on the measurement noise.
     :param glitch: How far to refuse the frame, or NaN for the filter to judge. Where a frame is on
         the verge, the likelihood changes abruptly, so derivatives hold an earlier run's verdicts.
+    :param moves: Where friction sticks, the flow's part of the transition, or NaN for the filter's
+        own. That changes abruptly too, as a joint breaks away, and so is held with the verdicts.
     :param run: With a camera, the fitted run that the frame is from. The filter adds its ``view``.
     :param driving: A driven model's times of the frames, and its `Inputs` as a tuple. The filter
         puts each interval's ``input`` in their place, since that depends on the delays.
@@ -47,6 +49,11 @@ class Rows(NamedTuple):
     view: Any = ()
     driving: Any = ()
     input: Any = ()
+    moves: Any = ()
+
+    def holding(self, found: tuple) -> "Rows":
+        """With what `held` found."""
+        return self._replace(glitch=found[0], moves=found[1])
 
 
 class Stage(NamedTuple):
@@ -71,6 +78,8 @@ class Filter:
         frame = frame.where(windows.seen, torch.nan).flatten(3)
         frame = frame * frame.new_tensor([[1.0], [self.params.scales.time]])[: frame.shape[2]]
         shape, fresh = windows.time.shape, kalman.chart(self.flow, windows.guess)
+        size = 2 * self.params.mechanism.degrees_of_freedom
+        unknown = frame.new_tensor(torch.nan).expand(*shape, size, size)
         return Rows(
             (torch.arange(shape[1]) == 0).expand(shape),
             map_leaves(lambda x: x[:, None].expand(*shape, *x.shape[1:]), fresh),
@@ -80,6 +89,7 @@ class Filter:
             torch.full_like(windows.time, torch.nan),
             windows.trajectory.to(frame)[:, None].expand(shape) if camera else (),
             driving=(windows.time, own.time, own.value) if (own := windows.input) else (),
+            moves=unknown if self.params.sticks else (),
         )
 
     def __call__(self, values: Values, rows: Rows, keep: Callable[[Stage, Rows], Any]) -> Any:
@@ -116,7 +126,9 @@ class Filter:
         fresh = kalman.unknown(self.flow, *row.fresh, kinds=row.frame.shape[1])
         belief = map_leaves(partial(_where, row.first), fresh, belief)
         own = noise._replace(sd=noise.sd * row.level)
-        prediction = kalman.predict(self.flow, belief, row.interval, row.input, theta, own)
+        prediction = kalman.predict(
+            self.flow, belief, row.interval, row.input, row.moves, theta, own
+        )
         belief, innovation = kalman.update(
             self.flow, prediction.belief, row.frame, row.glitch, own, row.view
         )
@@ -143,6 +155,13 @@ class Filter:
         xs = map_leaves(lambda x: x.transpose(0, 1), rows)
         carry = self.carry(given, map_leaves(lambda x: x[0], xs))
         return map_leaves(lambda x: x.transpose(0, 1), scan(self.step, carry, xs, route="torch")[1])
+
+
+def held(stage: Stage, rows: Rows) -> tuple:
+    """The ``glitch`` and ``moves`` with which runs at nearby values differ smoothly from this."""
+    size = 2 * stage.belief.basis.shape[-2]
+    moves = stage.prediction.transition[..., :size, :size]
+    return stage.innovation.glitch, moves if isinstance(rows.moves, Tensor) else ()
 
 
 def _where(chosen: Tensor, new: Tensor, old: Tensor) -> Tensor:

@@ -19,6 +19,8 @@ _WORTH = 10.0
 # Random networks to test a model with, and the shares of its process noise and of all its residuals
 # that they must explain. With less, a network would be fitted, slowly, to a camera's distortions.
 _PROBES, _EXPLAINED, _SLIGHT = 24, 0.05, 0.002
+# The first share, in a driven model. With less, it would be fitted to the teeth of the gears.
+_EXPLAINED_IF_DRIVEN = 0.2
 
 
 class Linearised(Innovations):
@@ -136,4 +138,5 @@ def needs_network(problem: Problem, flat: Tensor, share: float) -> bool:
 
     gain = explained(scale.shape[1]) - explained(scale.shape[1] - _PROBES)
     chance = _PROBES + 4 * math.sqrt(2 * _PROBES)
-    return gain > chance + (_EXPLAINED * share + _SLIGHT) * problem.residuals
+    least = _EXPLAINED_IF_DRIVEN if params.actuators else _EXPLAINED
+    return gain > chance + (least * share + _SLIGHT) * problem.residuals

@@ -12,7 +12,7 @@ from .problem import Problem
 _LOOSE = 0.2
 # A precision, in units of the prior's, past which holding a log changes what is reported of it.
 _HELD = 10.0
-# A size that the data bound only from above must not be drawn far above its mode.
+# A size that the data bound only from above must not be drawn far above that bound.
 _LEAST_PRECISION = 4.0
 
 
@@ -46,7 +46,10 @@ class GaussNewton:
         bounded = problem.mask(
             *(k for k in params.BOUNDED if k in params.priors and params.priors[k].given is None)
         )
-        precision = 1 + (extra + _LEAST_PRECISION * bounded) * scale.square()
+        # The log of the factor by which it can grow before the data object. That is to be 3 sds.
+        room = (2 * scale / curvature.diagonal(0, 1, 2).clamp(min=1e-300).sqrt()).log1p()
+        least = (3 / room).square().clamp(max=_LEAST_PRECISION).where(free, _LEAST_PRECISION)
+        precision = 1 + (extra + least * bounded) * scale.square()
         curved = problem.mask(*params.curved()) | problem.inner & free
         logs, frozen = problem.mask("mass"), 1e16 * curved
 

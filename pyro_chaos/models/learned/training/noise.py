@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..filtering.passes import Rows, Stage, held
 from ..filtering.predictive import LOST
 from ..process_noise import GROWTH, SIZE, TIME
 from .problem import Problem
@@ -36,19 +37,19 @@ class FittedNoise(NamedTuple):
 def fit_noise(problem: Problem, flat: Tensor, absorbed: float, *, move: bool = True) -> FittedNoise:
     """:param absorbed: The share of the residuals' variance that the fitted unknowns took away."""
     found, own, params = problem.filter, problem.noises, problem.params
-    rows, (loc, scale) = found.rows(problem.windows), (x[0, own] for x in params.gaussians(flat))
+    fresh, (loc, scale) = found.rows(problem.windows), (x[0, own] for x in params.gaussians(flat))
 
     def placed(x: Tensor) -> Tensor:
         return flat.index_copy(1, own.nonzero()[:, 0], x[None])
 
-    def terms(x: Tensor) -> tuple[Tensor, ...]:
-        """Each frame's loss, the priors', the frames' spread, their count, and the glitches."""
-        *each, glitch = found(params.constrain(placed(x)), rows, lambda s, _: s.innovation[4:8])
+    def terms(x: Tensor) -> tuple:
+        """Each frame's loss, the priors', the frames' spread, their count, and what to hold."""
+        each, verdicts = found(params.constrain(placed(x)), rows, _kept)
         misfit, spread, count = (part.flatten() for part in each)
         prior = ((x - loc) / scale).square().sum() / 2
         prior = prior + (problem.remainder.value(placed(x))[0] if problem.remainder else 0)
         loss = (misfit + (1 - absorbed) * spread).nan_to_num(LOST, LOST, LOST)
-        return loss, prior, spread.nan_to_num(0.0, 0.0, 0.0), count.nansum().clamp(min=1), glitch
+        return loss, prior, spread.nan_to_num(0.0, 0.0, 0.0), count.nansum().clamp(min=1), verdicts
 
     def total(at: tuple) -> float:
         return float(at[0].sum() + at[1])
@@ -58,9 +59,9 @@ def fit_noise(problem: Problem, flat: Tensor, absorbed: float, *, move: bool = T
     if not own.any():
         return FittedNoise(flat, x.diag(), 0.0)
     for _ in range(_ITERATIONS):
-        rows = rows._replace(glitch=rows.glitch * torch.nan)
+        rows = fresh
         here = terms(x)
-        rows = rows._replace(glitch=here[4])
+        rows = rows.holding(here[4])
         near = [terms(x + _DIFFERENCE * axis) for axis in torch.eye(len(x)).to(x)]
         scores, by_prior, by_spread = (
             torch.stack([each[k] - here[k] for each in near]) / _DIFFERENCE for k in range(3)
@@ -97,3 +98,7 @@ def fit_noise(problem: Problem, flat: Tensor, absorbed: float, *, move: bool = T
     if move and share > 1e-6 and total(terms(x.where(~sizes, loc))) < total(here) + _CHANCE:
         x, share = x.where(~sizes, loc), 0.0
     return FittedNoise(placed(x), information, min(max(share, 0.0), 1.0))
+
+
+def _kept(stage: Stage, rows: Rows) -> tuple:
+    return stage.innovation[4:7], held(stage, rows)

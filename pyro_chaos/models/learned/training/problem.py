@@ -9,7 +9,7 @@ from torch import Tensor
 from ....optim.marquardt import Misfit
 from ....runtime.devices import CPU
 from ...windows import Windows, project_frames
-from ..filtering.passes import Filter, Rows, Stage, filter_of
+from ..filtering.passes import Filter, Rows, Stage, filter_of, held
 from ..filtering.predictive import LOST
 from ..filtering.responses import pushes, readings, responses
 from ..filtering.starts import levels, screened, settled
@@ -63,8 +63,8 @@ class Problem:
     @property
     def free(self) -> Tensor:
         """The unknowns that a least-squares step moves."""
-        held = self.noises | self.mask(self.params.amplitude, "variance.")
-        return ~(held if self.network else held | self.inner | self.mask(self.params.out))
+        still = self.noises | self.mask(self.params.amplitude, "variance.")
+        return ~(still if self.network else still | self.inner | self.mask(self.params.out))
 
     @property
     def residuals(self) -> int:
@@ -101,7 +101,7 @@ class Problem:
     def innovations(self, flat: Tensor) -> Callable[[Tensor], Tensor]:
         """A function of flat vectors near this one: ``(window, row)``, whitened and weighted."""
         found, constrain, rows = self.filter, self.params.constrain, self.filter.rows(self.windows)
-        rows = rows._replace(glitch=found(constrain(flat), rows, lambda s, _: s.innovation.glitch))
+        rows = rows.holding(found(constrain(flat), rows, held))
         return lambda near: found(constrain(near), rows, _errors)[0]
 
     def refit_variance(self, flat: Tensor, *, precision: bool = False) -> Tensor:
@@ -147,10 +147,10 @@ class Innovations:
                 responses(stage, pushed, read)[0] * stage.innovation.weight.sqrt()[..., None, None]
             )
             jacobian = changes.nan_to_num(0.0, 0.0, 0.0).flatten(1, 2)
-            return _errors(stage, rows), jacobian, *stage.innovation[6:8]
+            return _errors(stage, rows), jacobian, stage.innovation.numbers, held(stage, rows)
 
-        errors, jacobian, count, glitch = found(self._values(origin), self._rows, keep)
-        self._rows = self._rows._replace(glitch=glitch)
+        errors, jacobian, count, verdicts = found(self._values(origin), self._rows, keep)
+        self._rows = self._rows.holding(verdicts)
         if isinstance(jitter, Tensor):  # Process noise has no part in errors across constraints.
             each = jitter.unflatten(1, (self._rows.first.shape[1], -1))
             more_rows = jacobian.shape[1] // each.shape[1] - each.shape[2]

@@ -17,7 +17,7 @@ from ....optim.marquardt import descend, factorise, share_determined, solve
 from ...scales import NOISE_FLOOR
 from ..filtering.starts import screened
 from ..parameterisation import Parameterisation
-from ..process_noise import GROWTH, SIZE
+from ..process_noise import GROWTH, SIZE, Noise
 from .curvature import Linearised, excess_variance, needs_network
 from .noise import FOR_NOISE, fit_noise
 from .problem import Problem
@@ -59,6 +59,7 @@ class Progress:
     :param excess: If the members are randomised, the `excess_variance` that they are given.
     :param losses: The least loss after each iteration of this stage.
     :param stopped_by: Why this stage has ended, if it has.
+    :param stride: The windows have one frame in so many of those that were given.
     """
 
     problem: Problem
@@ -69,6 +70,7 @@ class Progress:
     iterations: int = 0
     stopped_by: str | None = None
     finished: bool = False
+    stride: int = 1
 
     @property
     def best(self) -> Member:
@@ -88,7 +90,7 @@ class Progress:
 
     def restored(self, state: dict[str, Any]) -> "Progress":
         network, changed = state["problem"]
-        windows = replace(self.problem.windows, **changed)
+        windows = replace(self.problem.windows.every(state["stride"]), **changed)
         problem = replace(self.problem, network=network, windows=windows)
         members = [Member(*member) for member in state["members"]]
         return replace(Progress(**state), problem=problem, members=members)
@@ -146,6 +148,11 @@ class Trainer:
         if now.excess is not None:
             return replace(now, finished=True)
         new = replace(now, members=_restless(now), losses=(), stopped_by=None)
+        if now.stride == 1 and not now.whole and (stride := _stride(problem, best)) > 1:
+            problem = replace(problem, windows=problem.windows.every(stride))
+            # What the dense frames gave is biased, and a log that has sunk would not come back.
+            again = self.begin(problem, now.members[0].seed)
+            return replace(again, iterations=now.iterations, stride=stride)
         if not problem.network and needs_network(now.stage, best.flat, best.share):
             return self._with_network(new)
         if not now.whole:
@@ -180,6 +187,13 @@ class Trainer:
             flat = member.flat + problem.inner * problem.params.gaussians(member.flat)[1] * draws
             members.append(member._replace(flat=flat, damping=1e-2))
         return replace(now, problem=problem, members=members)
+
+
+def _stride(problem: Problem, member: Member) -> int:
+    """That of `Noise.spacing`, but so that a short window keeps frames enough to fit."""
+    params, windows = problem.params, problem.windows
+    spacing = Noise.of(params.constrain(member.flat), params).spacing(params)
+    return min(round(spacing / windows.interval), windows.num_frames // 16)
 
 
 def _restless(now: Progress) -> list[Member]:
