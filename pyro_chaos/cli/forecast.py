@@ -104,7 +104,7 @@ def _check(posterior: Posterior, history: xr.Dataset, name: str) -> None:
     motion = Motion.read(history, params.mechanism, name, params.num_inputs)
     check_fit(params.mechanism, motion.complete_positions(), name, params.scales.noise)
     try:
-        last_frames(motion, params, posterior._params.constrain(posterior._mixture.loc))
+        last_frames(motion, params)
     except ValueError as error:
         raise ValueError(
             f"{name} does not fix a state: the frames before the start must show every point at "

@@ -66,7 +66,7 @@ class Start:
                 "start.isel(trajectory=[0])."
             )
         check_fit(mechanism, motion.complete_positions(), "start", params.scales.noise)
-        past, now = last_frames(motion, params, params.constrain(posterior._mixture.loc))
+        past, now = last_frames(motion, params, posterior._spacing)
         if past.time[0, -1] < now[0]:
             raise ValueError("The last frame of start shows nothing. End it at one that does.")
         return cls(past, None, motion.input.since(now) if motion.input else None, float(now))

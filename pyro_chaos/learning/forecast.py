@@ -6,13 +6,13 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ..data.recordings import as_floats
+from ..mechanics.drive import checked_input
 from ..mechanics.inputs import Inputs
 from ..mechanics.manifold import check_fit, project
 from ..models.learned.history import last_frames
 from ..models.learned.parameterisation import Parameterisation, Values
 from ..models.learned.process_noise import Noise
-from ..models.motion import Motion, check_inputs
+from ..models.motion import Motion
 from ..models.windows import LONGEST_DELAY
 from ..results.forecasts import as_dataset, check_size, checked_horizon, labels
 from ..runtime.devices import CPU
@@ -37,7 +37,7 @@ def forecast(
     ahead = checked_horizon(horizon, params.scales.time)
     check_size((2, count, len(motion.time), len(ahead), *params.scales.centre.shape), 1.5)
     check_fit(params.mechanism, motion.complete_positions(), "history", params.scales.noise)
-    past, now = last_frames(motion, params, futures.draws.centres)
+    past, now = last_frames(motion, params, futures.spacing)
     past, times = futures.of_runs(past, history), (past.time[:, -1], now, ahead)
     since = past.time[:, -1] - LONGEST_DELAY * params.scales.time
     before = motion.input.between(torch.arange(len(now)), since, now) if motion.input else None
@@ -56,28 +56,10 @@ def future_inputs(
     ahead: np.ndarray,
 ) -> Inputs | None:
     """The user's inputs, after those of the history, in seconds since the starts ``began``."""
-    if given is None:
-        check_inputs(0, params.num_inputs, "The forecast")
+    if (value := checked_input(given, params.num_inputs, len(now), len(ahead), "horizon")) is None:
         return None
-    if isinstance(given, xr.DataArray) and "actuator" in given.dims:
-        given = given.transpose("trajectory", ..., "actuator", missing_dims="ignore")
-    value = as_floats(given, "input")
-    value = value[:, None] if value.ndim == 1 and params.num_inputs < 2 else np.atleast_1d(value)
-    shape = len(now), len(ahead), params.num_inputs
-    if not params.actuators:
-        check_inputs(1, 0, "The forecast")
-    if value.shape not in (shape, shape[1:], (1, *shape[1:])):
-        raise ValueError(
-            f"input has the shape {np.shape(given)}, but must be (trajectory, horizon, actuator) = "
-            f"{shape}, or {shape[1:]} for all alike. Its k-th row acts until the k-th horizon."
-        )
-    if not np.isfinite(value).all():
-        raise ValueError(
-            f"input has a gap at {np.argwhere(~np.isfinite(value))[0].tolist()}. Give a finite "
-            "number for every horizon, and zero where an actuator is off."
-        )
     time = (now - began)[:, None] + torch.tensor(np.append(0.0, ahead[:-1]))
-    future = Inputs(time, torch.tensor(value.copy()).expand(shape))
+    future = Inputs(time, torch.tensor(value))
     return before.since(began).then(future) if before else future
 
 

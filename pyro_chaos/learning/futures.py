@@ -48,6 +48,7 @@ class Futures:
             each, index = values[name], torch.arange(len(draws))
             values[name] = torch.cat([each, each[index, index % each.shape[1], None]], 1)
             about[name] = torch.cat([about[name], about[name].mean(1, keepdim=True)], 1)
+        self.spacing = Noise.of(about, params).spacing(params)
         self.draws, self._runs = Draws(values, about, spread[0]), torch.tensor([NEW])
 
     def __getitem__(self, index: Tensor) -> "Futures":

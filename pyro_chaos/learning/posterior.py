@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from ..guides.mixture import Mixture
 from ..mechanics.manifold import check_shape
 from ..models.learned.model import LearnedModel
 from ..models.learned.parameterisation import Parameterisation
+from ..models.learned.process_noise import Noise
 from ..models.windows import Windows
 from ..results.tree import ArviZData
 from ..runtime.devices import checked_device
@@ -78,6 +80,12 @@ class Posterior:
     def _params(self) -> Parameterisation:
         """The latents of the program that was fitted, which may add to the model's or fix some."""
         return self._own or self.model._parameterisation
+
+    @cached_property
+    def _spacing(self) -> float:
+        """The seconds between those frames of a history that are read."""
+        params = self._params
+        return Noise.of(params.constrain(self._mixture.loc[:1]), params).spacing(params)
 
     def __repr__(self) -> str:
         return f"Posterior({self.info}, {self.recalibration})"

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..guides.mixture import Mixture
 from ..mechanics.manifold import tangents
 from ..models.learned.history import is_exact, recent
-from ..models.learned.parameterisation import Parameterisation, Values
+from ..models.learned.parameterisation import Parameterisation
 from ..models.learned.process_noise import Noise
 from ..models.motion import Motion, Stretch, evenly
 from ..models.scales import NOISE_FLOOR
@@ -61,14 +61,14 @@ POINT = Recalibration(weights=0.0, start=0.0)
 
 
 def recalibrate(params: Parameterisation, posterior: Mixture, recordings: Split) -> Recalibration:
-    noise = Noise.of(values := params.constrain(posterior.loc[:1]), params)
+    noise = Noise.of(params.constrain(posterior.loc[:1]), params)
     steady, growing = float(noise.steady) ** 2, float(noise.growing) ** 2
     found = Recalibration(1.0, 1.0, (steady + growing) ** 0.5, growing / (steady + growing or 1))
     if not (held := recordings.stretches):
         return found
     # Exact states need no history, and so leave more of a stretch to forecast.
     exact = recordings.motion.has_velocity and noise.sd < 30 * NOISE_FLOOR * params.scales.length
-    past, future = _cases(params, values, recordings.motion, held, bool(exact))
+    past, future = _cases(params, noise, recordings.motion, held, bool(exact))
     if not len(past) or not (errors := _errors(params, posterior, past, future)).numel():
         return found
     error, fixed, of_start, scalable = errors
@@ -96,7 +96,7 @@ def recalibrate(params: Parameterisation, posterior: Mixture, recordings: Split)
 
 
 def _cases(
-    params: Parameterisation, values: Values, motion: Motion, held: list[Stretch], exact: bool
+    params: Parameterisation, noise: Noise, motion: Motion, held: list[Stretch], exact: bool
 ) -> tuple[Windows, Windows]:
     """Histories that end at a few points in each stretch, and what follows them in it."""
     shares = ((0, 0.15, 0.3) if exact else (0.3, 0.45, 0.6))[: max(MAX_CASES // len(held), 1)]
@@ -110,7 +110,7 @@ def _cases(
     picks = [frames[evenly(len(frames), 12)] for _, frames in cases]
     future = gather(motion, list(zip(rows, picks, strict=True)), params.mechanism, params.scales)
     ends = [frames[0] for frames in picks]
-    past = future.head(1) if exact else recent(motion, rows, ends, params, values)
+    past = future.head(1) if exact else recent(motion, rows, ends, params, noise.spacing(params))
     usable = guessable(past)
     return past[usable], future[usable]
 

@@ -46,6 +46,9 @@ _FIRST = 6
 _LONGEST = 0.5
 # There is a warning when a quarter of so many frames are glitches.
 _RECENT = 20
+# Process noise for each unit by which a driven model's draws disagree about an acceleration. With
+# less, the filter loses a motion that its data never showed. With more, it follows the noise.
+_DISAGREEMENT = 3.0
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ class Tracker:
         values, scales = futures.draws.centre(0), self._params.scales
         theta, model = found.flow.pack(values), Noise.of(values, self._params)
         self._level = 1.0 if noise is None else noise / float(model.sd)
-        self._spacing = model.spacing(self._params)
+        self._steady = model.steady
         thetas = torch.cat([theta, found.flow.pack(futures.draws.values)])
         self._views: list[View] = []
         if camera := self._params.camera:
@@ -198,7 +201,7 @@ class Tracker:
         pieces = max(math.ceil((end - begin) / (_LONGEST * self._params.scales.time)), 1)
         frames, interval = [self._nothing] * (pieces - 1) + [frame], (end - begin) / pieces
         # Frames closer than the spacing share their errors, and together count as one.
-        level = self._level * max(self._spacing / (end - begin or math.inf), 1) ** 0.5
+        level = self._level * max(self._futures.spacing / (end - begin or math.inf), 1) ** 0.5
         for each, input in zip(frames, self._inputs.moments(begin, end, pieces), strict=True):
             flat = (each * self._units).reshape(2, -1)
             found = self._stepper(first, *self._fresh, interval, flat, level, math.nan, *input)
@@ -225,6 +228,11 @@ class Tracker:
         errors = optical + shifts[0].T.unflatten(1, (3, -1))[:, :2] @ belief.basis[0]
         variance = self._futures.draws.spread**2 * kalman.variance(belief)
         sd = (variance + errors.square().mean(0)).sqrt()
+        if self._params.actuators:
+            scales, kicks = self._params.scales, pushed[belief.basis.shape[1] :]
+            unsure = kicks.square().mean().sqrt() * scales.time / (scales.length * row.interval)
+            steady = self._steady.hypot(_DISAGREEMENT * unsure.nan_to_num(0.0, 0.0))
+            inner = (*inner[:2], inner[2]._replace(steady=steady))
         return (inner, shifts), (flow.in_si(state)[0], flow.in_si(sd)[0], innovation.glitch[0])
 
     def _checked(self, given: ArrayLike, name: str) -> np.ndarray:

@@ -41,21 +41,21 @@ def driven(start: Tensor, drive: Drive | None) -> tuple[Tensor, Jumps | None]:
 def checked_input(
     given: ArrayLike | None, width: int, runs: int | None, rows: int, row: str = "frame"
 ) -> np.ndarray | None:
-    """A system's inputs as ``(trajectory, row, actuator)``. The last frame's may be NaN.
+    """The user's inputs as ``(trajectory, row, actuator)``. The last frame's may be NaN.
 
-    :param width: The number of its actuators.
+    :param width: The number of actuators.
     :param runs: The number of trajectories, unless the inputs are to say.
     """
     if given is None and not width:
         return None
     if not width:
         raise ValueError(
-            "input is given, but the system has no actuator for it to act through. Make the "
-            "system with some, such as actuators=[pc.Torque(joint=0)]."
+            "input is given, but there is no actuator for it to act through. Make the model or "
+            "the system with some, such as actuators=[pc.Torque(joint=0)]."
         )
     if given is None:
         raise ValueError(
-            f"The system has actuators, so it needs input=, of the shape ({row}, actuator) = "
+            f"There are actuators, so this needs input=, of the shape ({row}, actuator) = "
             f"{(rows, width)}. For its free motion, give input=0."
         )
     if isinstance(given, xr.DataArray) and "actuator" in given.dims:
@@ -66,7 +66,7 @@ def checked_input(
     if value.shape not in (shape, shape[1:], (1, *shape[1:]), ()):
         raise ValueError(
             f"input has the shape {np.shape(given)}, but must be (trajectory, {row}, actuator) = "
-            f"{shape}, or {shape[1:]} for all alike: a column for each of the system's actuators."
+            f"{shape}, or {shape[1:]} for all alike: a column for each actuator."
         )
     value = np.broadcast_to(value, shape).copy()
     needed = (np.arange(rows) < rows - (row == "frame"))[:, None]

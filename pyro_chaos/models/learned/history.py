@@ -21,7 +21,6 @@ from .filtering.passes import Filter, Rows, Stage
 from .filtering.responses import pushes, readings, responses, smoothed
 from .filtering.starts import levels, screened, settled
 from .parameterisation import Parameterisation, Values
-from .process_noise import Noise
 
 #: How far back a history is used, in the model's time scales. Chaos leaves little in older frames.
 MEMORY = 4.0
@@ -31,10 +30,9 @@ _RUNG = 1.5
 
 
 def recent(
-    motion: Motion, rows: list[int], ends: list[int], params: Parameterisation, values: Values
+    motion: Motion, rows: list[int], ends: list[int], params: Parameterisation, spacing: float
 ) -> Windows:
-    """Each row's frames up to its end, no closer than suits the first member of ``values``."""
-    spacing = Noise.of(values, params).spacing(params)
+    """Each row's frames up to its end, about a `Noise.spacing` apart."""
     scales, seen, picks = params.scales, motion.seen.numpy(), []
     for row, end in zip(rows, ends, strict=True):
         (frames,) = seen[row, : end + 1].nonzero()
@@ -51,11 +49,13 @@ def recent(
     return gather(motion, list(zip(rows, picks, strict=True)), params.mechanism, scales)
 
 
-def last_frames(motion: Motion, params: Parameterisation, values: Values) -> tuple[Windows, Tensor]:
+def last_frames(
+    motion: Motion, params: Parameterisation, spacing: float = 0.0
+) -> tuple[Windows, Tensor]:
     """The usable end of each history, and the time of its last frame."""
     frames = np.arange(motion.time.shape[1])
     ends = [int(frames[seen].max()) for seen in motion.seen.numpy()]
-    windows = recent(motion, list(range(len(ends))), ends, params, values)
+    windows = recent(motion, list(range(len(ends))), ends, params, spacing)
     for row in (~guessable(windows)).nonzero().flatten().tolist()[:1]:
         raise ValueError(
             f"Trajectory {row} of history does not fix a state: it needs one frame with positions "
