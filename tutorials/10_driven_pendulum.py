@@ -184,7 +184,7 @@ plt.show()
 # makes the pendulum forget where it began, and follow its torques. On the right the elbow hardly
 # moves (note the scale), though the model lets it slip a little more than the real one does.
 #
-# The swing-up, in the middle, is followed closely until the last throw, at about 3.7 s. Then the
+# The swing-up, in the middle, is followed closely until the last throw, at about 3.8 s. Then the
 # draws fan out, and the median falls short of the top. The real pendulum got there because a
 # controller was correcting it all the way. Its torques suit the errors of that one run, and
 # replayed without feedback they do not bring a slightly different pendulum upright.
