@@ -99,7 +99,7 @@ class Plan:
             steps = max(task.steps - k, math.ceil(setting.steps / 4))
         task, start = (
             replace(task, cost=cost, steps=steps),
-            Start.read(start, setting.posterior),
+            Start.read(start, setting.plants.posterior),
         )
         queue = start.queue(len(self._queue), step, self._centre.limits)
         queue = torch.tensor(np.array(self._before(k))) if queue is None else queue
