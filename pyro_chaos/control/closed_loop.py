@@ -11,6 +11,7 @@ from ..loops.runner import Runner
 from ..mechanics.manifold import project_batch
 from ..models.learned.filtering.flow import Flow
 from ..models.learned.process_noise import Noise
+from ..native.torch_internals import map_leaves
 from ..native.unsupported import Unsupported
 from ..ode.integrator import Integrator
 from .policy import Policy
@@ -70,8 +71,7 @@ class ClosedLoop:
     def __call__(self, member: Member, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
         carry, key = (member.start, member.force, member), len(member.start)
         if key not in self._runners:
-            first = Policy(*(x[:1] for x in rows.policy))
-            example = Rows(*(x[:1] for x in rows[:3]), first, rows.luck[:1])
+            example = map_leaves(lambda x: x[:1], rows)
             try:
                 self._runners[key] = Runner(self._step, carry, example)
             except Unsupported as error:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ..mechanics.manifold import project
 from .plant import Plant
@@ -66,12 +65,10 @@ def tracking(
     """
     count, steps, inputs = paths.input.shape
     if hold:  # So far from its end, a gain no longer changes.
-        jacobian = torch.cat(
-            [jacobian[:, :-1], hold.jacobian.expand(count, 3 * hold.steps, -1, -1)], 1
-        )
-    weights = metric * (
-        1 + pad((thrift[:, None] - 1).expand(-1, inputs), (len(metric) - inputs, 0))
-    )
+        held = hold.jacobian.expand(count, 3 * hold.steps, -1, -1)
+        jacobian = torch.cat([jacobian[:, :-1], held], 1)
+    weights = metric.repeat(count, 1)
+    weights[:, -inputs:] *= thrift[:, None]
     hessian = weights.diag_embed()[:, None].expand(-1, jacobian.shape[1], -1, -1)
     free = hessian.new_full((*hessian.shape[:2], inputs), math.inf)
     gain = backward(jacobian, 0 * hessian[..., 0], hessian, -free, free)[1][:, :steps]

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ..results.forecasts import as_dataset
+from ..runtime.caller import warn_user
 from .arguments import count_steps
 from .diagnostics import warn_if_unlikely
 from .plant import Plant
@@ -19,6 +20,9 @@ from .policy import EARLY, Policy
 from .search import Style, again
 from .starts import Plants, Start
 from .task import Task
+
+# The first steps, in which a tracker has no estimate yet, so that NaN is not warned of.
+_BLIND = 2
 
 
 @dataclass(frozen=True)
@@ -60,18 +64,26 @@ class Plan:
 
         :param time: Seconds since the first plan's start.
         :param position: ``(body, axis)``, as measured or from a tracker; so is ``velocity``.
+            With NaN in either, as at a tracker's first frame, there is no feedback.
         """
         k, part = self._place(time)
         position, velocity = np.asarray(position, float), np.asarray(velocity, float)
         state = np.concatenate([position, velocity, *self._before(k)], None)
-        if not (position.shape == velocity.shape == self._shape and np.isfinite(state).all()):
+        if not position.shape == velocity.shape == self._shape or np.isinf(state).any():
             raise ValueError(
-                f"position and velocity must be finite, with the shape (body, axis) = "
-                f"{tuple(self._shape)}. They are {position.tolist()} and {velocity.tolist()}. "
-                "A tracker has no estimate until it has two frames, or one with velocities."
+                f"position and velocity must have the shape (body, axis) = {tuple(self._shape)}, "
+                f"and no infinity. They are {position.tolist()} and {velocity.tolist()}."
             )
         row, ahead = min(k, self._task.steps), min(k + 1, self._task.steps)
         planned = (1 - part) * self._state[row] + part * self._state[ahead]
+        if np.isnan(state).any():
+            state = planned
+            if k >= _BLIND:
+                warn_user(
+                    "act was given NaN for the state, and so gives the planned input without "
+                    "feedback. Check the sensor, or feed it from posterior.tracker().",
+                    UserWarning,
+                )
         given = (self._input[row] + self._gain[row] @ (state - planned)).clip(-1, 1)
         if len(self._queue):
             self._given[k] = given
@@ -79,6 +91,7 @@ class Plan:
                 self._given.pop(k - 1 - len(self._queue), None)
         return self._limits * given
 
+    @torch.no_grad()
     def replan(self, time: float, start: Any, *, duration: float | None = None) -> "Plan":
         """A new plan from a new start, by one iteration from this one on the posterior's centre.
 
@@ -97,10 +110,8 @@ class Plan:
             cost = cost.ending(steps * step)
         elif task.goal is not None:
             steps = max(task.steps - k, math.ceil(setting.steps / 4))
-        task, start = (
-            replace(task, cost=cost, steps=steps),
-            Start.read(start, setting.plants.posterior),
-        )
+        task = replace(task, cost=cost, steps=steps)
+        start = Start.read(start, setting.plants.posterior)
         queue = start.queue(len(self._queue), step, self._centre.limits)
         queue = torch.tensor(np.array(self._before(k))) if queue is None else queue
         centre = setting.plants.centre(start.trusted(), queue)

@@ -125,5 +125,6 @@ class Plants:
                 futures._process,
                 fastest(self.posterior._windows),
             )
-            found = Plant(*self._given, futures.draws.values, *start.drawn(futures, queue), *noise)
+            state, force = start.drawn(futures, queue)
+            found = Plant(*self._given, futures.draws.values, state, force, *noise)
         return found[:used], found[used:]

@@ -12,7 +12,7 @@ import pyro_chaos as pc
 class Pendulum:
     """Gymnasium's Pendulum-v1, which reports its state exactly. Its angle is from upright."""
 
-    step, limit, duration, budget, first = 0.05, 2.0, 5.0, 5.0, 5.0
+    step, limit, duration, budget, first = 0.05, 2.0, 4.0, 5.0, 5.0
     mechanism, actuators, friction = pc.Mechanism.chain([1.0]), (pc.Torque(joint=0),), False
     goal, exact = np.array([[0.0, 1.0]]), True
 
@@ -131,7 +131,7 @@ def learn(world, runs):
 def make_plan(world, posterior, **options):
     world.reset()
     position = world.sense()[0]
-    start = pc.trajectories(position[None], [0.0], 0 * position[None], input=[[0.0]])
+    start = pc.trajectories(position[None], [0.0], 0 * position[None])
     options = {"duration": world.duration, "step": world.step, "limits": world.limit} | options
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -145,10 +145,8 @@ def attempt(world, posterior, plan, seconds=None):
     def control(time, position, velocity):
         if tracker is None:
             return plan.act(time, position, velocity)
-        found = tracker.update(time, position, velocity=None if time else 0 * position)
-        known = np.isfinite(found.velocity).all()
-        u = plan.act(time, found.position, found.velocity) if known else np.zeros(1)
-        tracker.set_input(u)
+        found = tracker.update(time, position)
+        tracker.set_input(u := plan.act(time, found.position, found.velocity))
         return u
 
     with warnings.catch_warnings():

@@ -255,9 +255,16 @@ def test_bad_input_is_refused(posterior, given, message):
 def test_act_refuses_a_bad_time_or_state(swing):
     with pytest.raises(ValueError, match="this plan begins at 0"):
         swing.act(-1.0, *REST)
-    for velocity in (np.full((1, 2), np.nan), np.zeros(2), None):
-        with pytest.raises(ValueError, match="must be finite"):
+    for velocity in (np.full((1, 2), np.inf), np.zeros(2), None):
+        with pytest.raises(ValueError, match="must have the shape"):
             swing.act(0.0, REST[0], velocity)
+
+
+def test_an_unknown_state_gets_the_planned_input(swing):
+    unknown = np.full((1, 2), np.nan)
+    assert swing.act(0.0, unknown, unknown) == swing.input[0]
+    with pytest.warns(UserWarning, match="without feedback"):
+        assert swing.act(20 * STEP, REST[0], unknown) == swing.input[20]
 
 
 def test_a_model_without_actuators_or_with_a_camera_is_refused(learned):
