@@ -36,7 +36,8 @@ class Drives:
         #: The names of the joints that have one.
         self.rotors = [self._joints.names[k] for k in geared]
         self._at_joints = torch.eye(len(self._joints.names), dtype=torch.float64)[geared]
-        self._inertia = (scales.unit_mass or 1.0) * scales.length**2 * self._at_joints.sum(1)
+        rod = min(mechanism._lengths.tolist(), default=0.0)
+        self._inertia = (scales.unit_mass or 1.0) * rod**2 * self._at_joints.sum(1)
         spread = actuators and actuators.shakes and not point_masses
         pivoted = sorted({body for body, *_ in mechanism.pivots if spread})
         self._at_bodies = torch.eye(mechanism.num_bodies, dtype=torch.float64)[pivoted]
@@ -44,14 +45,14 @@ class Drives:
     def priors(self) -> dict[str, Prior]:
         ones = self._at_bodies.sum(1)
         priors = {
-            "rotor": log_normal(1e-3 * self._inertia, 2.5),
+            "rotor": log_normal(1e-2 * self._inertia, 2.5),
             "pivot_share": Prior(0 * ones, ones, identity_transform),
         }
         return {name: prior for name, prior in priors.items() if prior.loc.numel()}
 
     def start(self) -> Values:
         """Overstated, as the friction is."""
-        return {"rotor": 0.02 * self._inertia}
+        return {"rotor": 0.05 * self._inertia}
 
     def physical(self, values: Values) -> Values:
         rows = {f"rotor inertia, {x}": values["rotor"][:, k] for k, x in enumerate(self.rotors)}
