@@ -10,6 +10,7 @@ from torch import Tensor
 from ....optim.marquardt import Misfit, Objective, factorise, in_units, information, solve
 from ....runtime.devices import on_device
 from ..filtering.passes import Rows, Stage
+from ..process_noise import Noise
 from .problem import Innovations, Problem
 
 # The independent values that a model's misfit is worth, for each unknown that the data determine.
@@ -21,6 +22,9 @@ _WORTH = 10.0
 _PROBES, _EXPLAINED, _SLIGHT = 24, 0.05, 0.002
 # The first share, in a driven model. With less, it would be fitted to the teeth of the gears.
 _EXPLAINED_IF_DRIVEN = 0.2
+# The misfit over the motion's size that comes of rounding each stop of a joint that sticks. With
+# less, a network would be fitted to that, and with more, a faint force would be missed.
+_STOPS = 4e-4
 
 
 class Linearised(Innovations):
@@ -109,7 +113,9 @@ def excess_variance(problem: Problem, share: float, determined: float) -> float:
 def needs_network(problem: Problem, flat: Tensor, share: float) -> bool:
     """A score test: whether random networks explain the innovations better than chance would."""
     params, problem = problem.params, problem.thinned(20_000)
-    if not problem.mask(params.out).any():
+    noise = Noise.of(params.constrain(flat), params)
+    misfit = math.hypot(noise.drift(params.scales), float(noise.sd) / params.scales.length)
+    if not problem.mask(params.out).any() or misfit < params.sticks * _STOPS:
         return False
     generator = torch.Generator().manual_seed(0)
     draws = torch.randn(1 + _PROBES, params.size, generator=generator, dtype=flat.dtype)
