@@ -64,6 +64,14 @@ def fits():
     priors = {"lengths": dist.Normal(1.0, 0.01), "camera.roll": dist.Normal(0.0, 0.01)}
     data = filmed(single(10, clock(10)), 0.002)
     yield "camera", single(1, clock(2)), pc.fit(pc.CHNN(SINGLE, hidden=(), priors=priors), data)
+    motors = [pc.Torque(1, gain=2.0), pc.Force(0, (1, 0), delay=0.01), pc.MovingPivot((0, 1))]
+    geared = pc.ChainPendulum(
+        [1.0, 0.7], actuators=motors, dry_friction=0.2, rotor_inertia=[0, 0.05]
+    )
+    pushes = np.random.default_rng(0).normal(size=(4, 30, 3))
+    data = geared.simulate(*geared.random_starts(4), clock(30), input=pushes)
+    model = pc.CHNN(DOUBLE, friction=True, hidden=(), actuators=motors)
+    yield "driven", data, pc.fit(model, filmed(data, 0.001).assign(input=data.input))
     data = sprung(8, 5)
     yield "chnnou", data, pc.fit(pc.CHNNOU(SINGLE, hidden=(2,)), filmed(sprung(12, 8), 0.002))
     hnn = pc.HNN(DOUBLE, hidden=(3,))
@@ -79,7 +87,9 @@ def forecast(posterior, start, draws):
     """Positions ``(draw, horizon, body, axis)`` from a state ``(2, body, axis)``."""
     position, velocity = np.array(start)[:, None, None]
     history = pc.trajectories(position, [0.0], velocity)
-    return posterior.forecast(history, HORIZON, num_samples=draws).position.values[:, 0]
+    width = len(posterior.model._settings.get("actuators", ()))
+    driven = {"input": np.outer([1.0, -2.0], np.ones(width))} if width else {}
+    return posterior.forecast(history, HORIZON, num_samples=draws, **driven).position.values[:, 0]
 
 
 if __name__ == "__main__":
