@@ -95,7 +95,8 @@ def check_functions(**given: Any) -> None:
     for name, function in given.items():
         if function is not None and not callable(function):
             raise TypeError(
-                f"{name} is {function!r}; it must be a function of (time, position, velocity, input)."
+                f"{name} is {function!r}; it must be a function of (time, position, velocity, "
+                "input)."
             )
 
 
