@@ -11,7 +11,7 @@ from ..runtime.caller import warn_user
 
 # A misfit over the motion's size that is warned of. Good models of real pendulums reach a third.
 _MISFIT = 0.01
-# The same, over what the inputs do. Real geared drives reach half of it, and a model whose
+# The same, over what the inputs do. Real geared drives reach a third of it, and a model whose
 # actuator is on the wrong joint, or has the wrong sign, exceeds it.
 _OF_INPUTS = 0.3
 

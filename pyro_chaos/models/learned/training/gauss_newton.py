@@ -43,13 +43,10 @@ class GaussNewton:
         extra = problem.mask(params.amplitude) * amplitude + problem.refit_variance(
             flat, precision=True
         )
-        bounded = problem.mask(
-            *(k for k in params.BOUNDED if k in params.priors and params.priors[k].given is None)
-        )
         # The log of the factor by which it can grow before the data object. That is to be 3 sds.
         room = (2 * scale / curvature.diagonal(0, 1, 2).clamp(min=1e-300).sqrt()).log1p()
         least = (3 / room).square().clamp(max=_LEAST_PRECISION).where(free, _LEAST_PRECISION)
-        precision = 1 + (extra + least * bounded) * scale.square()
+        precision = 1 + (extra + least * problem.bounded) * scale.square()
         curved = problem.mask(*params.curved()) | problem.inner & free
         logs, frozen = problem.mask("mass"), 1e16 * curved
 

@@ -57,6 +57,12 @@ class Problem:
         return self.mask("noise", "velocity_noise", "process_noise.")
 
     @property
+    def bounded(self) -> Tensor:
+        """The logs of the sizes that the data may bound only from above."""
+        priors = self.params.priors
+        return self.mask(*(k for k in self.params.BOUNDED if k in priors and not priors[k].given))
+
+    @property
     def inner(self) -> Tensor:
         return self.mask(self.params.weights + "layer")
 
@@ -125,6 +131,7 @@ class Innovations:
         jitter: Tensor | float = 0.0,
     ) -> None:
         self._problem, self._flat, self._free, self._jitter = problem, flat, problem.free, jitter
+        self._logs = problem.bounded & self._free
         found, origin = problem.filter, flat[:, self._free]
         self._rows, theta = found.rows(problem.windows), found.flow.pack(self._values(origin))
         chain = torch.autograd.functional.jacobian(
@@ -164,7 +171,11 @@ class Innovations:
         return self._misfit(*self._problem.filter(self._values(free), self._rows, _errors))
 
     def whole(self, free: Tensor) -> Tensor:
-        return self._flat.index_copy(1, self._free.nonzero()[:, 0], free)
+        flat = self._flat.index_copy(1, self._free.nonzero()[:, 0], free)
+        # Forces are linear in these, so a step of δ in a log asks for a factor of 1 + δ. One of
+        # exp δ would overshoot, to where the equations are stiff and slow.
+        rise = (flat - self._flat).clamp(min=0) * self._logs
+        return flat + (rise.log1p() - rise)
 
     def _values(self, free: Tensor) -> Values:
         return self._problem.params.constrain(self.whole(free))
