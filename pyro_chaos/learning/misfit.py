@@ -20,9 +20,9 @@ def warn_of_misfit(
     params: Parameterisation, flat: Tensor, windows: Windows, *, hurried: bool
 ) -> None:
     scales, noise = params.scales, Noise.of(values := params.constrain(flat), params)
-    misfit = math.hypot(noise.drift(scales) * scales.length, float(noise.sd))
-    usual = max(3 * scales.noise, _MISFIT * scales.length)
-    if misfit > max(usual, _OF_INPUTS * _moved_by_inputs(params, values, windows)):
+    drift, sd = noise.drift(scales) * scales.length, float(noise.sd)
+    misfit, usual = math.hypot(drift, sd), max(3 * scales.noise, _MISFIT * scales.length)
+    if sd > usual or misfit > max(usual, _OF_INPUTS * _moved_by_inputs(params, values, windows)):
         actuators = " the actuators' order and signs," * bool(params.actuators)
         remedy = f"Check the mechanism,{actuators} the clock and the units, and {params.remedy}."
         warn_user(

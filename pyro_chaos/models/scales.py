@@ -37,7 +37,7 @@ class Estimate:
 class Scales:
     """
     :param centre: The mean configuration, ``(body, axis)``.
-    :param length: A body's rms distance from its mean.
+    :param length: A body's rms distance from its mean, but for a cart at most its rods' length.
     :param time: The time in which a body typically covers ``length``: a radian of a swing.
     :param noise: A first estimate of the positions' noise, too high if frames are far apart.
     :param velocity_ratio: The velocities' noise over the positions', in 1/s.
@@ -80,6 +80,9 @@ class Scales:
         usual = frames[radius <= 4 * radius.quantile(0.9)]
         centre = usual.mean(0)
         length = float((usual - centre).square().sum(-1).mean().sqrt())
+        if len(mechanism._lengths) and (motion.input or mechanism.sliders):
+            # A cart may travel far, while what it carries still swings on the scale of its rods.
+            length = min(length, float(mechanism._lengths.sum()))
         check_fit(mechanism, frames, "data", min(noise, 0.1 * length))
         if not length > 1e-12 * float(centre.abs().max()):
             raise ValueError("Nothing moves in data: every frame has the same positions.")

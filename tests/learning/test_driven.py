@@ -225,3 +225,20 @@ def test_an_actuator_with_the_wrong_sign_is_warned_of():
     with pytest.warns(UserWarning) as caught:
         pc.fit(model, recorded(bob(u, time)[0], time, -u), progress=False)
     assert any("actuators' order and signs" in str(each.message) for each in caught)
+
+
+def test_a_cart_that_travels_far_gives_its_masses():
+    def equations(q, rate, u):
+        """A cart of 1 kg, and 0.1 kg on a rod of 0.5 m."""
+        cos, sin = np.cos(q[1]), np.sin(q[1])
+        force = [u[0] + 0.05 * sin * rate[1] ** 2, -0.05 * 9.81 * sin]
+        return np.array([[1.1, 0.05 * cos], [0.05 * cos, 0.025]]), np.array(force)
+
+    u = pushes(np.random.default_rng(0), len(TIME), [5.0])
+    (x, angle), _ = (each.T for each in coulomb.solve(equations, [0, 0], [0, 2], [3, 0], TIME, u))
+    position = np.stack([[x, 0 * x], [x + 0.5 * np.sin(angle), -0.5 * np.cos(angle)]])
+    assert np.ptp(x) > 10
+    cart = pc.Mechanism(2, rods=[(0, 1, 0.5)], sliders=[(0, (0, 0), (1, 0))])
+    model = pc.CHNN(cart, actuators=[pc.Force(body=0, direction=(1, 0))])
+    posterior = pc.fit(model, recorded(position.transpose(2, 0, 1), TIME, u), progress=False)
+    assert_within_3_sd(posterior.summary(), {"mass[0, 0]": 1.0, "mass[1, 1]": 0.1}, share=0.01)
