@@ -166,7 +166,7 @@ class Posterior:
         Masses are in kg if a potential, a force or a torque is known, or if they have a prior, and
         otherwise relative to ``mass[0, 0]``. ``g`` is given if the learned force is a uniform
         field. Where every body is on a pivot's rod, as in a single pendulum, it takes the bodies
-        for point masses. Process noise that the fit switched off has no rows.
+        for point masses, unless the pivot moves. Process noise that is switched off has no rows.
 
         :param mass: One body's mass in kg, such as ``{1: 0.25}`` for ``mass[1, 1]``, which puts
             the other masses and the friction in kg too.

@@ -33,7 +33,7 @@ class Split:
 def split(model: LearnedModel, data: xr.Dataset, *, check: bool) -> Split:
     """The stretches held back are spread evenly, since a recording's end is not typical of it."""
     windows, scales = model.prepare(data), model._parameterisation.scales
-    motion = Motion.read(data, model.mechanism, "data", model._parameterisation.num_inputs)
+    motion = Motion.read(data, model.mechanism, "data", model._parameterisation.num_inputs).paced()
 
     def parts(time: np.ndarray) -> int:
         return max(min(round(np.ptp(time) / (_STRETCH * scales.time)), len(time) // 12), 1)

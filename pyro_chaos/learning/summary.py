@@ -88,8 +88,8 @@ def _kilograms(params: Parameterisation, values: Values, mass: Mapping[int, floa
 def _gravity(params: Parameterisation, values: Values, windows: Windows) -> Values:
     """g, and in the plane its tilt, if the learned force is a uniform field and all there is.
 
-    Gravity pulls on a point with g times its row sum of M, the pivots' columns included. Those are
-    unknown, so the bodies on pivots' rods count only if there are no others.
+    Gravity pulls on a point with g times its row sum of M, the pivots' columns included. Only a
+    moving pivot shows those, so the bodies on pivots' rods count only if there are no others.
     """
     if not isinstance(params, Hamiltonian) or params._known is not None or params._sources:
         return {}
@@ -112,7 +112,7 @@ def _gravity(params: Parameterisation, values: Values, windows: Windows) -> Valu
     free = set(range(mechanism.num_bodies)) - {body for body, *_ in mechanism.sliders}
     if not (bodies := sorted(free - pivoted or pivoted)):
         return {}
-    pull = torch.cat(fields)[:, bodies].sum(1) / params.mass(values)[:, bodies].sum((1, 2))[:, None]
+    pull = torch.cat(fields)[:, bodies].sum(1) / params.carried(values)[:, bodies].sum(1)[:, None]
     # Each draw's own length would be too large on average, and never near 0.
     rows = {"g": pull @ torch.nn.functional.normalize(pull.mean(0), dim=0)}
     if mechanism.dim == 2 and rows["g"].min() > 0:

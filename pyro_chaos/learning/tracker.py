@@ -201,7 +201,8 @@ class Tracker:
         pieces = max(math.ceil((end - begin) / (_LONGEST * self._params.scales.time)), 1)
         frames, interval = [self._nothing] * (pieces - 1) + [frame], (end - begin) / pieces
         # Frames closer than the spacing share their errors, and together count as one.
-        level = self._level * max(self._futures.spacing / (end - begin or math.inf), 1) ** 0.5
+        waited = end - min(begin, self._shown) or math.inf
+        level = self._level * max(self._futures.spacing / waited, 1) ** 0.5
         for each, input in zip(frames, self._inputs.moments(begin, end, pieces), strict=True):
             flat = (each * self._units).reshape(2, -1)
             found = self._stepper(first, *self._fresh, interval, flat, level, math.nan, *input)

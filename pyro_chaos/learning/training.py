@@ -109,10 +109,13 @@ def _fill(guide: MemberGuide, end: Progress, groups: Groups, gaussians: bool) ->
         roots, iterates, on_ridge = zip(*found, strict=True)
         guide._set_covariance(torch.cat(roots), torch.cat(iterates, 1))
         if any(on_ridge):
+            driven = problem.params.actuators
+            forecasts = "under other inputs may be far off, so record inputs that vary more. Also,"
             warn_user(
                 "The data do not determine the masses: others would give the same motion. "
-                "Forecasts are not affected, but the error bars of the masses, the friction and "
-                "the potential are too narrow. Use guide=AutoEnsemble(model) for those.",
+                f"Forecasts {forecasts if driven else 'are not affected, but'} the error bars of "
+                "the masses, the friction and the potential are too narrow. Use "
+                "guide=AutoEnsemble(model) for those.",
                 UserWarning,
             )
     excess = excess_variance(problem, end.best.share, end.best.determined)

@@ -60,9 +60,13 @@ class Inputs:
         once = pad((value[:, :-1] * step).cumsum(1), (0, 0, 1, 0))
         twice = pad(((once[:, :-1] + once[:, 1:]) * step / 2).cumsum(1), (0, 0, 1, 0))
         at = clock - delay
-        knot = (torch.searchsorted(time, at.flatten(1), right=True) - 1).clamp(min=0)
-        since = at - time.gather(1, knot).view_as(at)
-        u, once, twice = (x.gather(1, knot.view_as(at)) for x in (value, once, twice))
+        # The runs are laid end to end, since only the search of one vector can be compiled.
+        first, last = time[:, :1, None], time[:, -1:, None]
+        shift = (1 + last - first).cumsum(0) - last
+        within = at.maximum(first).minimum(last) + shift
+        knot = torch.searchsorted((time + shift[:, 0]).flatten(), within, right=True) - 1
+        since, index = at - time.flatten()[knot], (knot, torch.arange(value.shape[2]))
+        u, once, twice = (x.flatten(0, 1)[index] for x in (value, once, twice))
         once, twice = once + u * since, twice + (once + u * since / 2) * since
         per_second = (1 / clock.diff(dim=1)).nan_to_num(posinf=0.0)
 

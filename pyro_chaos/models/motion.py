@@ -83,6 +83,27 @@ class Motion:
         frames = frames[frames.isfinite().flatten(1).all(1)]
         return frames[evenly(len(frames), limit)]
 
+    def paced(self) -> "Motion":
+        """Without the frames that only bring inputs, where those are recorded faster than the
+        positions. Every input still acts, and a gap in the positions keeps their usual pace."""
+        if not self.input:
+            return self
+        kept = self.time.isfinite()
+        for own, seen in zip(kept.numpy(), self.seen.numpy(), strict=True):
+            if (
+                len(shown := np.flatnonzero(seen)) > 1
+                and (step := int(np.median(np.diff(shown)))) > 1
+            ):
+                frames = np.arange(shown[0], shown[-1])
+                after = np.searchsorted(shown, frames, "right")
+                paced = ((frames - shown[after - 1]) % step == 0) & (
+                    shown[after] - frames > step / 2
+                )
+                own[frames] = seen[frames] | paced
+        order = (~kept).byte().argsort(dim=1, stable=True)[:, : int(kept.sum(1).max())]
+        index = torch.arange(len(kept))[:, None], order
+        return replace(self, time=self.time.where(kept, math.nan)[index], state=self.state[index])
+
     def hung(self, mechanism: Mechanism) -> "Motion":
         """With the heights that a trajectory never shows, as if each body hung below its support.
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ...mechanics.actuators import Actuators
+from ...mechanics.actuators import Actuators, MovingPivot
 from ...mechanics.batch import batch_last
 from ...mechanics.inputs import Inputs
 from ..learned.parameterisation import DELAY, GAIN
@@ -45,10 +45,11 @@ class KnownInputs:
                 f"An actuator's delay is {longest:g} s, and the limit for this motion is "
                 f"{limit:.3g} s. Give it in seconds, or shift the recorded inputs by most of it."
             )
-        if actuators.pushes and not inputs.value.any():
+        pushing = [k for k, each in enumerate(actuators.each) if not isinstance(each, MovingPivot)]
+        if pushing and not inputs.value[..., pushing].any():
             raise ValueError(
-                "The inputs are zero throughout data, so it does not show what they do. Record "
-                "some pushes, or leave out the inputs and the actuators."
+                f"The inputs {pushing} are zero throughout data, so it does not show what they do. "
+                "Record some pushes, or leave out those inputs and their actuators."
             )
         return cls(actuators, Inputs(inputs.time, gain * inputs.value), delay)
 

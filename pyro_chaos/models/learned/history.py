@@ -53,6 +53,7 @@ def last_frames(
     motion: Motion, params: Parameterisation, spacing: float = 0.0
 ) -> tuple[Windows, Tensor]:
     """The usable end of each history, and the time of its last frame."""
+    motion = motion.paced()
     frames = np.arange(motion.time.shape[1])
     ends = [int(frames[seen].max()) for seen in motion.seen.numpy()]
     windows = recent(motion, list(range(len(ends))), ends, params, spacing)

@@ -79,7 +79,7 @@ class LearnedModel(ABC):
 
         The first call fixes the model's scales of length, time and noise, and so its priors.
         """
-        motion = Motion.read(data, self.mechanism, "data", len(self._actuators or ()))
+        motion = Motion.read(data, self.mechanism, "data", len(self._actuators or ())).paced()
         params = self._prepared or self._parameterise(self._measure(motion))
         check_fit(self.mechanism, motion.complete_positions(), "data", params.scales.noise)
         if motion.has_velocity and params.scales.process_noise and not params.scales.velocity_noise:

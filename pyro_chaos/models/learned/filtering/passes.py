@@ -80,6 +80,9 @@ class Filter:
         shape, fresh = windows.time.shape, kalman.chart(self.flow, windows.guess)
         size = 2 * self.params.mechanism.degrees_of_freedom
         unknown = frame.new_tensor(torch.nan).expand(*shape, size, size)
+        own = windows.input
+        if self.params.actuators and not own:  # A single frame need not have any.
+            own = Inputs(windows.time, frame.new_zeros(*shape, self.params.num_inputs))
         return Rows(
             (torch.arange(shape[1]) == 0).expand(shape),
             map_leaves(lambda x: x[:, None].expand(*shape, *x.shape[1:]), fresh),
@@ -88,7 +91,7 @@ class Filter:
             windows.levels[:, None].expand(shape),
             torch.full_like(windows.time, torch.nan),
             windows.trajectory.to(frame)[:, None].expand(shape) if camera else (),
-            driving=(windows.time, own.time, own.value) if (own := windows.input) else (),
+            driving=(windows.time, own.time, own.value) if own else (),
             moves=unknown if self.params.sticks else (),
         )
 
