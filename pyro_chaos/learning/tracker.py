@@ -180,9 +180,8 @@ class Tracker:
     def _start(self, frames: list[tuple[float, np.ndarray]]) -> list[np.ndarray] | None:
         mechanism, scales, found = self._params.mechanism, self._params.scales, None
         if frames:
-            motion = Motion(
-                *(torch.tensor(np.array(part))[None] for part in zip(*frames, strict=True))
-            )
+            clock, states = (torch.tensor(np.array(x))[None] for x in zip(*frames, strict=True))
+            motion = Motion(clock, states)
             if len(frames) > 2:  # Among fewer, a glitch could not be told from a wrong unit.
                 check_fit(mechanism, motion.complete_positions(), "position", scales.noise)
             windows = gather(motion, [(0, np.arange(len(frames)))], mechanism, scales)

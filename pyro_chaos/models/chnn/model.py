@@ -100,7 +100,7 @@ class CHNN(LearnedModel):
         if size:
             unit_mass = size * scales.time**2 / scales.length
             scales = replace(scales, unit_mass=unit_mass, mean_force=force.mean(-1))
-        wanted = {"field": self._hidden is not None, "sources": bool(self._hidden)}
+        wanted: dict = {"field": self._hidden is not None, "sources": bool(self._hidden)}
         forces: dict = {"friction": self._build(scales).friction, "known": known, "drive": drive}
         found = estimate(motion, self.mechanism, scales, **forces, **wanted)
         if drive and found and found.known and found.known > 0:
