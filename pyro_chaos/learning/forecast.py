@@ -12,7 +12,7 @@ from ..mechanics.manifold import check_fit, project
 from ..models.learned.history import last_frames
 from ..models.learned.parameterisation import Parameterisation, Values
 from ..models.learned.process_noise import Noise
-from ..models.motion import Motion
+from ..models.motion import Motion, check_order
 from ..models.windows import LONGEST_DELAY
 from ..results.forecasts import as_dataset, check_size, checked_horizon, labels
 from ..runtime.devices import CPU
@@ -33,6 +33,7 @@ def forecast(
     """Follow each draw from each history, with torch's global generator."""
     params, count = futures.params, len(futures.draws.values["noise"])
     check_frames(history, "history")
+    check_order(params.scales.input_names, history=history)
     motion = Motion.read(history, params.mechanism, "history", params.num_inputs)
     ahead = checked_horizon(horizon, params.scales.time)
     check_size((2, count, len(motion.time), len(ahead), *params.scales.centre.shape), 1.5)
@@ -56,6 +57,7 @@ def future_inputs(
     ahead: np.ndarray,
 ) -> Inputs | None:
     """The user's inputs, after those of the history, in seconds since the starts ``began``."""
+    check_order(params.scales.input_names, input=given)
     if (value := checked_input(given, params.num_inputs, len(now), len(ahead), "horizon")) is None:
         return None
     time = (now - began)[:, None] + torch.tensor(np.append(0.0, ahead[:-1]))

@@ -10,7 +10,7 @@ from ..mechanics.manifold import check_fit
 from ..models.chnn.hamiltonian import Hamiltonian
 from ..models.learned.filtering.passes import filter_of
 from ..models.learned.history import MEMORY, History
-from ..models.motion import UNRECORDED, Motion
+from ..models.motion import UNRECORDED, Motion, check_order
 from ..models.windows import gather, guessable
 from ..results.forecasts import labels
 from ..runtime.limits import check_memory
@@ -22,6 +22,7 @@ def smooth(futures: Futures, data: xr.Dataset) -> xr.Dataset:
     params, values = futures.params, futures.draws.values
     mechanism, scales, count = params.mechanism, params.scales, len(values["noise"])
     check_frames(data, "data")
+    check_order(scales.input_names, data=data)
     motion = Motion.read(data, mechanism, "data", params.num_inputs)
     check_fit(mechanism, motion.complete_positions(), "data", scales.noise)
     runs = motion.runs(motion.seen, longest_gap=MEMORY * scales.time)

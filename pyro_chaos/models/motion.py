@@ -183,6 +183,21 @@ def check_inputs(given: int, needed: int, name: str) -> None:
         )
 
 
+def input_names(given: object) -> tuple[str, ...]:
+    labels = getattr(given, "coords", {}).get("actuator")
+    return () if labels is None else tuple(map(str, np.atleast_1d(labels.values)))
+
+
+def check_order(fitted: tuple[str, ...], **given: object) -> None:
+    """Refuse labelled inputs that are the fitted ones in another order."""
+    for name, each in given.items():
+        if (found := input_names(each)) != fitted and sorted(found) == sorted(fitted):
+            raise ValueError(
+                f"The inputs of {name} are {list(found)}, but the model's actuators take them in "
+                f"the order {list(fitted)}. Reorder them, with .sel(actuator={list(fitted)})."
+            )
+
+
 def _held(time: Tensor, value: Tensor) -> Inputs:
     """What is missing, at a run's last frame and in its padding, repeats what came before."""
     known = value.isfinite() & time.isfinite()[..., None]

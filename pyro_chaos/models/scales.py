@@ -47,6 +47,7 @@ class Scales:
     :param process_noise: False in a model that was saved in format 1, and so lacks those latents.
     :param velocity_noise: Whether velocities were recorded, so that their noise is a latent.
     :param estimate: A CHNN's first, by regression, with the point sources that it has.
+    :param input_names: Those of the recordings' inputs, in their order, if they had names.
     """
 
     centre: Tensor
@@ -60,6 +61,7 @@ class Scales:
     process_noise: bool = False
     velocity_noise: bool = False
     estimate: Estimate | None = None
+    input_names: tuple[str, ...] = ()
 
     @property
     def speed(self) -> float:

@@ -47,7 +47,8 @@ def arms_model():
 @cache
 def arms_posterior():
     position, _, u, _ = map(np.array, zip(*map(arms_run, range(3)), strict=True))
-    return pc.fit(arms_model(), recorded(position, TIME, u), progress=False)
+    data = recorded(position, TIME, u).assign_coords(actuator=["shoulder", "elbow"])
+    return pc.fit(arms_model(), data, progress=False)
 
 
 def bob(u, time, delay=0.0, start=0.3, mass=0.7, shaken=False):
@@ -162,6 +163,10 @@ def test_a_forecast_refuses_inputs_that_do_not_fit():
     ]:
         with pytest.raises(ValueError, match=message):
             forecast(history, TIME[1:4], input=given)
+    swapped = history.assign_coords(actuator=["elbow", "shoulder"])
+    for past, given in [(swapped, u[:3]), (history, swapped.input[:, :3])]:
+        with pytest.raises(ValueError, match=r"in the order \['shoulder', 'elbow'\]"):
+            forecast(past, TIME[1:4], input=given)
     with pytest.raises(ValueError, match="history has no inputs, but the model has 2"):
         forecast(history.drop_vars("input"), TIME[1:4], input=u[:3])
 

@@ -42,7 +42,8 @@ def names():
         for key in members:
             if key in ("__init__", "__call__") or not key.startswith("_"):
                 each = getattr(thing, key)
-                found[f"{name}.{key}"] = signature(each) if inspect.isroutine(each) else None
+                called = inspect.isroutine(each) and callable(each)  # A cached property is not.
+                found[f"{name}.{key}"] = signature(each) if called else None
         found.setdefault(name, None)
     return found
 

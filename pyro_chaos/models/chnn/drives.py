@@ -21,9 +21,9 @@ _RELAXATION = 0.02
 class Drives:
     """The sites ``rotor``, for each of :attr:`rotors`, and ``pivot_share``.
 
-    A rotor at a pivot moves as the first body's mass does, and so is part of that, unless the
-    bodies are ``point_masses``. An arm whose mass is spread has a term of M with its pivot, which
-    counts only if that moves. ``pivot_share`` is that term over the mass of the body at its end.
+    A rotor at a pivot moves as the first body's mass does, and so is part of that. Unless the
+    bodies are ``point_masses``, an arm has a term of M with its pivot, which counts only if that
+    moves. ``pivot_share`` is that term over the mass of the body at its end.
     """
 
     def __init__(
@@ -31,8 +31,7 @@ class Drives:
     ) -> None:
         self._mechanism, self._joints, self._scales = mechanism, Joints(mechanism), scales
         joints = {x.joint for x in (actuators.each if actuators else ()) if isinstance(x, Torque)}
-        first = 0 if point_masses else self._joints.inner
-        geared = sorted(k for k in joints if k >= first and mechanism.dim == 2)
+        geared = sorted(k for k in joints if k >= self._joints.inner and mechanism.dim == 2)
         #: The names of the joints that have one.
         self.rotors = [self._joints.names[k] for k in geared]
         self._at_joints = torch.eye(len(self._joints.names), dtype=torch.float64)[geared]

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -18,7 +19,7 @@ from ...mechanics.actuators import Actuators
 from ...mechanics.manifold import check_fit
 from ...mechanics.mechanism import Mechanism, check_mechanism
 from ...runtime.caller import warn_user
-from ..motion import Motion
+from ..motion import Motion, check_order, input_names
 from ..scales import Scales
 from ..windows import Windows, cut
 from .filtering.passes import filter_of
@@ -80,7 +81,10 @@ class LearnedModel(ABC):
         The first call fixes the model's scales of length, time and noise, and so its priors.
         """
         motion = Motion.read(data, self.mechanism, "data", len(self._actuators or ())).paced()
-        params = self._prepared or self._parameterise(self._measure(motion))
+        params = self._prepared or self._parameterise(
+            replace(self._measure(motion), input_names=input_names(data))
+        )
+        check_order(params.scales.input_names, data=data)
         check_fit(self.mechanism, motion.complete_positions(), "data", params.scales.noise)
         if motion.has_velocity and params.scales.process_noise and not params.scales.velocity_noise:
             warn_user(

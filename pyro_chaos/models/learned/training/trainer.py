@@ -240,16 +240,19 @@ def _iterate(problem: Problem, whole: bool, excess: float | None, member: Member
     curvature = near.curvature()
     unit = curvature.diagonal(0, 1, 2).mean(-1, keepdim=True) / 10
     free, gain, change = descend(near.objective(), curvature, member.damping * unit)
-    enough = 1 + near.count * (_TOLERANCE if whole else _EARLY_TOLERANCE)
+    share, known = noise.share if noise else member.share, float(determined.sum())
+    # A network's misfit widens the error bars, and a gain counts for as much less.
+    wider = 1 + problem.network * excess_variance(problem, share, known)
+    enough = 1 + near.count * min(_TOLERANCE * wider if whole else math.inf, _EARLY_TOLERANCE)
     enough /= 1 + 2 * problem.network
     # A step that was only too timid gains little too.
     timid = change < 1 / 2 and (gradient * newton).sum() / 2 > enough
     return Member(
         near.whole(free),
         member.seed,
-        float(determined.sum()),
+        known,
         float(near.misfit.loss.sum().nan_to_num(math.inf)) / near.count,
-        noise.share if noise else member.share,
+        share,
         min(max(member.damping * float(change), 1e-18), 1e3),
         (member.calm + 1) * bool(gain < enough and not timid),
     )
