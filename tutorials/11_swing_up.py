@@ -184,8 +184,8 @@ for seed in range(2 if quick else 10):
 print(pd.DataFrame(rows, columns=["start (°)", "chance", "miss (m)", "success"]).round(3))
 
 # %% [markdown]
-# Each plan gave itself a chance of 100%, and all ten succeed. Ten tries cannot tell 100% from 90%,
-# so [the figures](../docs/figures.md#planning) test the chance on many more plans.
+# Each plan gave itself a chance of 100%, and all ten succeed. That agrees, though ten tries cannot
+# tell 100% from 90%.
 #
 # ## Where next
 #
