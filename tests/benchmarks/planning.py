@@ -45,27 +45,39 @@ def swing_ups(seeds):
         )
 
 
+def tries(kind, seed, shares):
+    """A row for each amount of data and each share of the world's limit."""
+    for k, seconds in enumerate(SECONDS):
+        world = kind(np.random.default_rng([seed, k]))
+        posterior = sim.learn(world, [sim.pushed(world, seconds)])
+        for share in shares:
+            row = {"world": kind.__name__, "seconds": seconds, "share": share}
+            for name, options in {"draws": {}, "mean": {"num_samples": 1}}.items():
+                limits = share * world.limit
+                plan = sim.make_plan(world, posterior, limits=limits, seed=seed, **options)
+                row[f"stated, {name}"] = plan.success_probability
+                row[f"held, {name}"] = sim.attempt(world, posterior, plan)[1]
+            print(*row.values(), flush=True)
+            yield row
+
+
 def chances(seeds):
-    rows = []
-    for seed in range(seeds):
-        for kind in WORLDS:
-            for k, seconds in enumerate(SECONDS):
-                world = kind(np.random.default_rng([seed, k]))
-                posterior = sim.learn(world, [sim.pushed(world, seconds)])
-                row = {"world": kind.__name__, "seconds": seconds}
-                for name, options in {"draws": {}, "mean": {"num_samples": 1}}.items():
-                    plan = sim.make_plan(world, posterior, seed=seed, **options)
-                    row[f"stated, {name}"] = plan.success_probability
-                    row[f"held, {name}"] = sim.attempt(world, posterior, plan)[1]
-                rows.append(row)
-                print(*row.values(), flush=True)
-    table = pd.DataFrame(rows)
+    """Single links are quick, so they get more seeds, and limits at which they can hardly rise."""
+    single = sim.Pendulum, sim.Arm
+    jobs = [(kind, seed, (0.6, 0.7, 1.0)) for seed in range(seeds) for kind in single]
+    jobs += [(kind, seed, (1.0,)) for seed in range(seeds // 5) for kind in WORLDS[1:]]
+    report(pd.DataFrame(row for job in jobs for row in tries(*job)))
+
+
+def report(table):
     print(table.groupby(["world", "seconds"]).mean().round(2))
-    print(table[table.seconds < SECONDS[-1]].mean(numeric_only=True).round(2))
+    little = table[table.seconds < SECONDS[-1]]
+    print(len(little), "with little data:", little.mean(numeric_only=True).round(2), sep="\n")
     for name in "draws", "mean":
         stated, held = table[f"stated, {name}"], table[f"held, {name}"]
         third = (3 * stated).astype(int).clip(upper=2).rename("third")
-        print(pd.concat([stated, held], axis=1).groupby(third).agg(["mean", "size"]).round(2))
+        for groups in [third], [table.world == "Pendulum", third]:
+            print(pd.concat([stated, held], axis=1).groupby(groups).agg(["mean", "size"]).round(2))
 
 
 def speed(seeds):

@@ -58,11 +58,28 @@ class _MuJoCo:
         mujoco.mj_step(self._model, self._data, round(self.step / self._model.opt.timestep))
 
     def sense(self):
-        return self.points(self._data.qpos + self.noise * self.rng.standard_normal(2)), None
+        errors = self.noise * self.rng.standard_normal(self._model.nq)
+        return self.points(self._data.qpos + errors), None
 
 
 def _rod(length, angle):
     return length * np.array([np.sin(angle), -np.cos(angle)])
+
+
+class Arm(_MuJoCo):
+    """One link, whose motor can lift a third of its weight."""
+
+    step, limit, duration, noise = 0.04, 0.8, 3.0, 0.02
+    mechanism, actuators = pc.Mechanism.chain([0.5]), (pc.Torque(joint=0),)
+    goal = np.array([[0.0, 0.5]])
+    bodies = """<body><joint name="driven" axis="0 -1 0" damping="0.005" frictionloss="0.01"/>
+        <geom type="capsule" fromto="0 0 0 0 0 -0.5" size="0.015" mass="1"/></body>"""
+
+    def points(self, q):
+        return _rod(0.5, q[0])[None]
+
+    def angles(self):
+        return self._data.qpos - np.pi
 
 
 class CartPole(_MuJoCo):
