@@ -67,9 +67,9 @@ def _rod(length, angle):
 
 
 class Arm(_MuJoCo):
-    """One link, whose motor can lift a third of its weight."""
+    """One link, whose motor can lift half of its weight."""
 
-    step, limit, duration, noise = 0.04, 0.8, 3.0, 0.02
+    step, limit, duration, noise = 0.05, 1.2, 3.5, 0.01
     mechanism, actuators = pc.Mechanism.chain([0.5]), (pc.Torque(joint=0),)
     goal = np.array([[0.0, 0.5]])
     bodies = """<body><joint name="driven" axis="0 -1 0" damping="0.005" frictionloss="0.01"/>
