@@ -147,12 +147,10 @@ plt.show()
 # ## Learning from the attempt
 #
 # The attempt is a recording too, and it goes where the pushes did not. So we fit both, and plan
-# again. `pc.trajectories` takes runs of different lengths as lists.
+# again.
 
 # %%
-runs, names = [data, attempt], ["position", "time", "velocity", "input"]
-both = pc.trajectories(**{name: [each[name].values[0] for each in runs] for name in names})
-refitted = pc.fit(model, both, seed=0)
+refitted = pc.fit(model, [data, attempt], seed=0)
 print(refitted.summary().loc[["mass[0, 0]", "g"]].to_string())
 second = pc.plan(refitted, sense(hanging), **task)
 print(f"chance of success: {second.success_probability:.0%}")

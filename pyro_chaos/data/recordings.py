@@ -69,6 +69,21 @@ def trajectories(
     return as_recordings(xr.Dataset(variables, coords={"time": (DIMS[:2], _pad(clocks))}))
 
 
+def joined(parts: Sequence[xr.Dataset], name: str) -> xr.Dataset:
+    """Several sets of recordings as one, with their trajectories numbered afresh."""
+    each = [as_recordings(part, name=f"{name}[{k}]") for k, part in enumerate(parts)]
+    kinds = [{key: x.shape[2:] for key, x in part.data_vars.items()} for part in each]
+    if not each or any(kind != kinds[0] for kind in kinds):
+        raise ValueError(
+            f"{name} must list recordings of the same variables and sizes, but has {kinds}. Drop "
+            "what only some have, as with .drop_vars('velocity')."
+        )
+    frames = max(part.sizes["frame"] for part in each)
+    each = [part.pad(frame=(0, frames - part.sizes["frame"])) for part in each]
+    each = [x.drop_vars(set(x.coords) - {"time", "axis", "actuator"}) for x in each]
+    return xr.concat(each, "trajectory", join="exact")
+
+
 def as_recordings(data: xr.Dataset, *, name: str = "data", allow_empty: bool = False) -> xr.Dataset:
     """Check recorded motion that a user made or sliced, and return it in its canonical form.
 

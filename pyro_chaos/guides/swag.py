@@ -104,7 +104,7 @@ class AutoSWAG(MemberGuide):
 
     @property
     def _sgd_steps(self) -> int:
-        return max(3 * self.rank, 40)
+        return max(3 * self.rank, 200)
 
     @property
     def _has_spread(self) -> bool:

@@ -9,10 +9,10 @@
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ import xarray as xr
 from pyro import poutine
 from pyro.infer.autoguide import AutoDelta
 
+from ..data.recordings import joined
 from ..density.model import torch_seed
 from ..guides import point
 from ..guides.ensemble import AutoEnsemble
@@ -52,7 +53,7 @@ _GUIDE, _GUIDE_BEFORE_CHAINS, _CHAINS = 0.6, 0.3, 0.8
 
 def fit(
     model: LearnedModel | Callable,
-    data: xr.Dataset,
+    data: xr.Dataset | Sequence[xr.Dataset],
     *,
     guide: MemberGuide | AutoDelta | None = None,
     kernel: str | None = None,
@@ -71,12 +72,13 @@ def fit(
 ) -> Posterior:
     """Learn a model from recorded motion.
 
-    Training is Levenberg–Marquardt on ever longer windows, and stops by itself. Part of the
-    data is held back, and forecasts of it set the width of the error bars: see
+    Training is Levenberg–Marquardt on a Kalman filter's innovations, and stops by itself. Part of
+    the data is held back, and forecasts of it set the width of the error bars: see
     :attr:`Posterior.recalibration`.
 
     Ctrl-C ends training, and returns the fit so far with a warning and ``info["interrupted"]`` set.
 
+    :param data: Recordings, or a list of them, such as each trial so far.
     :param guide: An :class:`AutoLaplace` (the default), :class:`AutoEnsemble` or :class:`AutoSWAG`
         of this model. It is trained afresh, in place. Pyro's ``AutoDelta``, which is the default
         for a :class:`CHNNOU`, gives a point estimate: fitted on all the data, with no spread.
@@ -104,6 +106,7 @@ def fit(
     _check_options(preset, kernel, time_budget, place)
     counts = ChainCounts(num_chains, num_samples, warmup_steps) if kernel else None
     check_count("seed", seed, 0)
+    data = joined(data, "data") if isinstance(data, list | tuple) else cast(xr.Dataset, data)
     check_frames(data, "data")
     saved = Checkpoint(checkpoint, "fit")
     run = LongRun(saved, executor=executor, progress=progress, time_budget=time_budget)

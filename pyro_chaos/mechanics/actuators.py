@@ -157,10 +157,10 @@ def _plain(what: str, field: str, value: Any) -> Any:
 
 def _check_index(actuator: Actuator, kind: str, index: int, names: list[str]) -> None:
     if not 0 <= index < len(names):
-        listed = "; ".join(f"{k} is the {name}" for k, name in enumerate(names))
+        listed = "; ".join(f"{k}: {name}" for k, name in enumerate(names))
         known = listed if kind == "joint" else f"they are numbered 0 to {len(names) - 1}"
         raise ValueError(
-            f"{actuator} names a {kind} that the mechanism lacks: {known or 'it has no rods'}."
+            f"{actuator} names a {kind} that the mechanism lacks ({known or 'it has no rods'})."
         )
 
 

@@ -37,9 +37,9 @@ def solve(matrix: Tensor, rhs: Tensor) -> Tensor:
     """
     size = rhs.shape[-2]
     rows = torch.cat([matrix, rhs.unsqueeze(-2)], -2)
-    identity = torch.eye(size, dtype=rhs.dtype, device=rhs.device)[..., None, None]
+    identity = torch.eye(size, dtype=torch.bool, device=rhs.device)[..., None, None]
     for k in range(size):
         column, rest = rows[..., :1, :], rows[..., 1:, :]
         pivot_row = rest.narrow(-3, k, 1) / column.narrow(-3, k, 1)
-        rows = torch.addcmul(rest, column - identity[k], pivot_row, value=-1)
+        rows = pivot_row.where(identity[k], torch.addcmul(rest, column, pivot_row, value=-1))
     return rows.squeeze(-2)

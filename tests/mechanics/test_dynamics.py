@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 from scipy.spatial.transform import Rotation
 
 import pyro_chaos as pc
+from pyro_chaos.mechanics import batch
 from pyro_chaos.mechanics.simulation import flat_equations
 from pyro_chaos.ode.integrator import Integrator
 from tests.mechanics import angles
@@ -151,3 +152,10 @@ def test_long_coarse_rollouts_stay_on_the_rods():
     assert abs(np.linalg.norm(rod, axis=-1) - LENGTHS).max() < 1e-6
     assert abs((rod * swing).sum(-1)).max() < 1e-12
     assert abs(swing[:, -1]).max() > 1
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e12])
+def test_small_systems_are_solved_to_rounding_in_any_units(size):
+    matrix, x = size * torch.tensor([[2.0, 0.7], [0.7, 1.1]]).double(), torch.rand(2).double()
+    found = batch.solve(matrix[..., None], (matrix @ x)[:, None])[:, 0]
+    torch.testing.assert_close(found, x, rtol=1e-12, atol=0)

@@ -35,6 +35,8 @@ _MODELS: dict[str, type[LearnedModel]] = {
     "HNN": HNN,
     "NeuralODE": NeuralODE,
 }
+# Left out of the header of a model that has none.
+_IF_ANY = ("mechanism", "sliders"), ("scales", "input_names"), ("windows", "input")
 _FRAMES = ("window", "frame", "kind", "body", "axis")
 _DIMS = {
     "loc": ("member", "unknown"),
@@ -105,7 +107,7 @@ def write(path: str | os.PathLike, contents: Contents) -> None:
     parts = "num_bodies", "dim", "rods", "pivots", "sliders"
     own = {"potential": settings.pop("potential", None), "constraint": mechanism.constraint}
     own = {kind: function for kind, function in own.items() if function is not None}
-    header = {
+    header: dict[str, Any] = {
         "model": type(model).__name__,
         "settings": settings,
         "mechanism": {k: getattr(mechanism, k) for k in parts},
@@ -129,6 +131,9 @@ def write(path: str | os.PathLike, contents: Contents) -> None:
     for part, record in records.items():
         header[part], arrays = take_apart(record, part)
         tensors |= arrays
+    for part, name in _IF_ANY:
+        if not header[part].get(name, True):
+            del header[part][name]
     variables = {name: (_dims(name, x), x.numpy(force=True)) for name, x in tensors.items()}
     for name, values in chains.stats.items() if chains else ():
         variables[f"stats_{name}"] = ("chain", "draw"), np.asarray(values)
