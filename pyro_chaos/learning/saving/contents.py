@@ -132,7 +132,7 @@ def write(path: str | os.PathLike, contents: Contents) -> None:
         header[part], arrays = take_apart(record, part)
         tensors |= arrays
     for part, name in _IF_ANY:
-        if not header[part].get(name, True):
+        if header[part][name] in (None, ()):
             del header[part][name]
     variables = {name: (_dims(name, x), x.numpy(force=True)) for name, x in tensors.items()}
     for name, values in chains.stats.items() if chains else ():
