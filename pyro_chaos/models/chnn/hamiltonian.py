@@ -65,12 +65,8 @@ class Hamiltonian(Parameterisation):
         self.friction = (
             Friction(mechanism, speed=scales.speed, length=scales.length) if friction else None
         )
-        if self.friction:
-            self._friction_units = self._force * self.friction.units()
-            # A free swing seldom stops, and the smooth law is the faster.
-            self.sticks = bool((actuators or mechanism.sliders) and places(mechanism))
-            if self.sticks:  # Or dry friction that creeps would stand in for a pivot's.
-                self._friction_units[self.friction.repeated(), 0] *= 1e-6
+        # A free swing seldom stops, and the smooth law is the faster.
+        self.sticks = bool(friction and (actuators or mechanism.sliders) and places(mechanism))
         self.actuators = actuators
         self.drives = Drives(mechanism, scales, actuators, point_masses)
         if hidden is None:
@@ -86,7 +82,10 @@ class Hamiltonian(Parameterisation):
         if mechanism.num_bodies > 1 or scales.unit_mass is not None:
             priors["mass"] = _mass_prior(mechanism.num_bodies, scales.unit_mass)
         if self.friction is not None:
-            priors["friction"] = log_normal(1e-3 * self._friction_units, 2.5)
+            # A small wobble must not set what is expected of the swings that a drive can give.
+            rod = min(mechanism._lengths.tolist(), default=0.0) if self.actuators else 0.0
+            units = self._friction_units(mechanism, scales, max(scales.length, rod))
+            priors["friction"] = log_normal(1e-3 * units, 2.5)
         priors |= self.drives.priors() | noise_prior(scales)
         if self._hidden is not None:
             coordinates = self.features.coordinates
@@ -111,8 +110,10 @@ class Hamiltonian(Parameterisation):
     def start(self) -> Values:
         """The regression's estimates. Friction is overstated, since too little could not grow:
         process noise would take its place."""
-        values = {"friction": 0.02 * self._friction_units} if self.friction else {}
-        values |= self.drives.start()
+        values = self.drives.start()
+        if self.friction:
+            units = self._friction_units(self.mechanism, self.scales, self.scales.length)
+            values["friction"] = 0.02 * units
         if (found := self.scales.estimate) is None:
             return values
         field, first = found.field, self._unit_mass
@@ -194,6 +195,14 @@ class Hamiltonian(Parameterisation):
             energy[member] += self.drives.rotor_energy(own, points, velocity[member])
             energy[member] += self.potential(own, points)[0] - self.potential(own, origin[None])[0]
         return energy.reshape(state.shape[:-3]) + (self._known.value(origin) if self._known else 0)
+
+    def _friction_units(self, mechanism: Mechanism, scales: Scales, length: float) -> Tensor:
+        """The coefficients at which friction is the typical force, in a motion of this size."""
+        friction = Friction(mechanism, speed=length / scales.time, length=length)
+        units = self._unit_mass * length / scales.time**2 * friction.units()
+        if self.sticks:  # Or dry friction that creeps would stand in for a pivot's.
+            units[friction.repeated(), 0] *= 1e-6
+        return units
 
     def _learned_force(self, network: Network, values: Values, position: Tensor) -> Tensor:
         force = -self._force * self.features.pull(
