@@ -64,7 +64,7 @@ def checked_limits(limits: ArrayLike, inputs: int) -> Tensor:
     if found.shape not in ((), (inputs,)) or not ((found > 0) & (found < math.inf)).all():
         raise ValueError(
             f"limits is {limits!r}; it must be positive and finite. Give the largest size of an "
-            f"input as one number, or one for each of the model's actuators, which are {inputs}."
+            f"input as one number, or one for each of the model's {inputs} actuator(s)."
         )
     return torch.tensor(found).expand(inputs)
 

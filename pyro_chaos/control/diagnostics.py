@@ -15,7 +15,7 @@ LOW = 0.8
 _FAR, _BEYOND = 0.5, 2.0
 
 
-def warn_if_unlikely(chance: float, task: Task, reached: bool) -> None:
+def warn_if_unlikely(chance: float, task: Task, step: float, reached: bool) -> None:
     """:param reached: Whether the plan succeeds for the posterior's centre."""
     if not chance < LOW:
         return
@@ -26,6 +26,10 @@ def warn_if_unlikely(chance: float, task: Task, reached: bool) -> None:
         moved = (hold.state[: task.goal.numel()].view_as(task.goal) - task.goal).norm(dim=1).max()
         if hold.input.abs().max() > 1 or moved > task.tolerance:
             remedy = "No steady input within the limits holds the best fit at this goal."
+    if step > task.time:
+        remedy += (
+            f" Feedback may also need a step below the motion's time scale, {task.time:.2g} s."
+        )
     warn_user(f"The plan's chance of success is only {chance:.0%}. {remedy}", UserWarning)
 
 

@@ -122,7 +122,7 @@ class Plan:
     @cached_property
     def input(self) -> xr.DataArray:
         """The inputs if all goes as expected, ``(time, actuator)``. Each acts for one step."""
-        times = self._began + self._centre.step * np.arange(self._task.steps)
+        times = (self._began + self._centre.step * np.arange(self._task.steps)).round(12)
         given = self._limits * self._input[:-1].clip(-1, 1)
         return xr.DataArray(given, {"time": times}, ("time", "actuator"), "input")
 
@@ -149,7 +149,7 @@ class Plan:
             return math.nan
         expected = (x[0] for x in self._centre.follow(self._task.whole(self._policy)))
         reached = bool(self._task.succeeded(self._centre, *expected))
-        warn_if_unlikely(chance := float(success.mean()), self._task, reached)
+        warn_if_unlikely(chance := float(success.mean()), self._task, self._centre.step, reached)
         return chance
 
     @cached_property

@@ -64,10 +64,8 @@ def plan(
     params, steps = arguments.checked_model(posterior), arguments.count_steps(duration, step)
     if goal is None and cost is None:
         raise ValueError("A plan needs something to aim for. Give a goal, or your own cost=.")
-    bounds, begin = (
-        arguments.checked_limits(limits, params.num_inputs),
-        Start.read(start, posterior),
-    )
+    bounds = arguments.checked_limits(limits, params.num_inputs)
+    begin = Start.read(start, posterior)
     target = None if goal is None else arguments.checked_goal(goal, params)
     if tolerance is not None:
         arguments.check_positive("tolerance", tolerance, "metres")

@@ -16,7 +16,7 @@ from ..mechanics.inputs import Inputs
 from ..mechanics.manifold import check_fit
 from ..models.learned.filtering.passes import filter_of
 from ..models.learned.history import last_frames
-from ..models.motion import Motion
+from ..models.motion import Motion, check_order
 from ..models.windows import Windows
 from .arguments import checked_points
 from .diagnostics import fastest
@@ -43,13 +43,14 @@ class Start:
     @classmethod
     def read(cls, given: Any, posterior: Posterior) -> "Start":
         params, mechanism = posterior._params, posterior.model.mechanism
-        if isinstance(given, Estimate | tuple):
+        if isinstance(given, Estimate | tuple | list):
             parts = (given.position, given.velocity) if isinstance(given, Estimate) else given
             if len(parts) != 2:
                 raise ValueError(f"start has {len(parts)} parts; it must be (position, velocity).")
-            state = torch.stack([checked_points(x, mechanism, "start") for x in parts])
+            named = zip(parts, ("start's position", "start's velocity"), strict=True)
+            state = torch.stack([checked_points(x, mechanism, name) for x, name in named])
             check_fit(mechanism, state[:1], "start", params.scales.noise)
-            if isinstance(given, tuple):
+            if not isinstance(given, Estimate):
                 return cls(state=(state, 0 * state))
             sd = torch.stack([torch.tensor(x) for x in (given.position_sd, given.velocity_sd)])
             return cls(state=(state, sd), time=given.time)
@@ -59,6 +60,7 @@ class Start:
                 "what a tracker's update returned, or a tuple (position, velocity)."
             )
         check_frames(given, "start")
+        check_order(params.scales.input_names, start=given)
         motion = Motion.read(given, mechanism, "start", params.num_inputs)
         if len(motion.time) != 1:
             raise ValueError(
