@@ -83,7 +83,7 @@ def forecast_from(
     for part, path in futures.paths(start, times, device, inputs):
         if observation_noise or params.outputs_variance:
             values = {name: x[part] for name, x in futures.draws.values.items()}
-            path = _measured(params, values, path, level)
+            path = _measured(params, values, path, futures.louder * level)
         result[:, part] = path.movedim(3, 0).numpy()
     return as_dataset(result, ahead, now.numpy(), xr.Dataset())
 

@@ -29,6 +29,7 @@ class Futures:
 
     :param spread: Factors on the uncertainty of the starts, and on the process noise.
     :param waves: The size and growth of a discrepancy that takes the place of process noise.
+    :param louder: A factor on the measurement noise of forecasts.
     """
 
     def __init__(
@@ -38,9 +39,10 @@ class Futures:
         centres: Tensor,
         spread: tuple[float, ...],
         waves: tuple[float, float] | None = None,
+        louder: float = 1.0,
     ) -> None:
         self.params, self._waves, values = params, waves, params.constrain(draws)
-        self._process, self._members = spread[1], len(centres)
+        self._process, self._members, self.louder = spread[1], len(centres), louder
         self.network = params.has_network(values)
         about = self._as_filtered(params.constrain(centres[: len(draws)]))
         # A last run stands for a new one: each draw takes a fitted run's pose, about their mean.

@@ -222,10 +222,10 @@ class Posterior:
 
     @contextmanager
     def _futures(self, count: int, seed: int) -> Iterator[Futures]:
-        found = self.recalibration
-        spread, waves = (found.start, found.weights), found.waves(self._params)
+        found, params = self.recalibration, self._params
+        errors = (found.start, found.weights), found.waves(params), found.louder(params)
         with self._drawing(count, seed) as draws:
-            yield Futures(self._params, draws, self._mixture.loc, spread, waves)
+            yield Futures(params, draws, self._mixture.loc, *errors)
 
     def _attrs(self) -> dict[str, Any]:
         found = {f"recalibration_{k}": float(v) for k, v in asdict(self.recalibration).items()}

@@ -31,6 +31,7 @@ class Recalibration:
 
     :param weights: The factor on the spread of the guide's Gaussians, and on the process noise.
     :param start: The factor on the uncertainty of a forecast's start, which is never below 1.
+        What it has beyond ``weights`` also scales a forecast's measurement noise.
     :param stray_force: The rms size of the model's process noise at the typical speed, over the
         typical acceleration. It stands for what the model leaves out.
     :param stray_growth: The share of its variance there that grows with the speed.
@@ -49,6 +50,10 @@ class Recalibration:
     held_back: bool = False
     coverage_before: float = math.nan
     coverage_after: float = math.nan
+
+    def louder(self, params: Parameterisation) -> float:
+        """The factor on the measurement noise, which a posterior of format 1 does not have."""
+        return max(self.start / max(self.weights, 1), 1) if params.scales.process_noise else 1.0
 
     def waves(self, params: Parameterisation) -> tuple[float, float] | None:
         """The discrepancy of a posterior of format 1, whose model has no process noise."""
@@ -71,27 +76,27 @@ def recalibrate(params: Parameterisation, posterior: Mixture, recordings: Split)
     past, future = _cases(params, noise, recordings.motion, held, bool(exact))
     if not len(past) or not (errors := _errors(params, posterior, past, future)).numel():
         return found
-    error, fixed, of_start, scalable = errors
-    # The factor has the least quantile loss in log |error|, which is blind to units and outliers.
-    logs = torch.arange(-40, 61).to(error) / 20
-    squares = (2 * logs[:, None]).exp()
-    variance = fixed + squares.clamp(min=1) * of_start + squares * scalable
-    miss = error.abs().clamp(min=1e-300).log() - variance.log() / 2 - math.log(_Z)
-    inside = (miss < 0).to(miss)
-    # 0.265 turns the loss into nats for Gaussian errors.
-    cost = (miss * (_LEVEL - inside)).mean(1) * _WORTH * len(held) / 0.265
-    best = (cost + (logs / _PRIOR).square() / 2).argmin()
-    factor, (before, after) = (
-        float(logs[best].exp()),
-        inside[[int(logs.abs().argmin()), int(best)]].mean(1).tolist(),
-    )
-    found = replace(
-        found,
-        weights=factor,
-        start=1.0 if exact else max(factor, 1.0),
-        stretches=len(held),
-        held_back=True,
-    )
+    error, of_members, of_noise, of_start, scalable = errors
+
+    def scores(logs: Tensor) -> tuple[Tensor, Tensor]:
+        """The cost and the coverage of each pair of logs: of ``weights``, and of `louder`."""
+        weights, louder = (2 * logs).exp().T[..., None]
+        variance = louder * (of_noise + weights.clamp(min=1) * of_start) + weights * scalable
+        miss = error.abs().clamp(min=1e-300).log() - (of_members + variance).log() / 2
+        inside = ((miss := miss - math.log(_Z)) < 0).to(miss)
+        # The quantile loss in log |error| is blind to units and outliers. 0.265 makes it nats.
+        cost = (miss * (_LEVEL - inside)).mean(1) * _WORTH * len(held) / 0.265
+        return cost + (logs / _PRIOR).square().sum(1) / 2, inside.mean(1)
+
+    best, grid = error.new_zeros(2), torch.arange(-40, 61).to(error) / 20
+    for which in (0, 1, 0, 1, 0):
+        tried = best.repeat(len(grid), 1)
+        tried[:, which] = grid.clamp(min=0) if which else grid
+        best = tried[scores(tried)[0].argmin()]
+    weights, louder = best.exp().tolist()
+    before, after = scores(torch.stack([0 * best, best]))[1].tolist()
+    found = replace(found, weights=weights, start=1.0 if exact else louder * max(weights, 1.0))
+    found = replace(found, stretches=len(held), held_back=True)
     return replace(found, coverage_before=before, coverage_after=after)
 
 
@@ -116,8 +121,8 @@ def _cases(
 
 
 def _errors(params: Parameterisation, posterior: Mixture, past: Windows, future: Windows) -> Tensor:
-    """``(4, point)``: the errors, and their variances from what no factor changes, from the start,
-    and from the weights and the process noise."""
+    """``(5, point)``: the errors, and their variances from the members, from the measurement noise,
+    from the start, and from the weights and the process noise."""
     centres, times = posterior.loc[:_DRAWS], future.time[:, 1:] - past.time[:, -1:]
     input = future.input.since(past.time[:, -1]) if future.input else None
 
@@ -140,9 +145,9 @@ def _errors(params: Parameterisation, posterior: Mixture, past: Windows, future:
     )
     if params.scales.on_constraints:
         sd = sd * tangents(params.mechanism, central[0].nan_to_num()).norm(dim=-1).reshape(sd.shape)
-    error, fixed = central.mean(0) - future.recorded[:, 1:, 0], central.var(0, correction=0) + sd**2
+    error, fixed = central.mean(0) - future.recorded[:, 1:, 0], central.var(0, correction=0)
     # Larger errors no longer grow in proportion to their causes.
-    total = fixed + of_start + scalable
+    total = fixed + sd**2 + of_start + scalable
     kept = future.seen[:, 1:, 0] & error.isfinite() & (total > 0)
     kept &= total < (0.2 * params.scales.length) ** 2
-    return torch.stack([error, fixed, of_start, scalable])[:, kept]
+    return torch.stack([error, fixed, sd**2, of_start, scalable])[:, kept]

@@ -50,8 +50,8 @@ def checked_input(
         return None
     if not width:
         raise ValueError(
-            "input is given, but there is no actuator for it to act through. Make the model or "
-            "the system with some, such as actuators=[pc.Torque(joint=0)]."
+            "input is given, but the model or system has no actuator for it to act through. "
+            "Make it with some, such as actuators=[pc.Torque(joint=0)]."
         )
     if given is None:
         raise ValueError(

@@ -96,3 +96,18 @@ def test_data_too_short_to_spare_any_report_no_coverage():
     found = fit(SINGLE, filmed(single(3, clock(12)))).recalibration
     assert (found.held_back, found.stretches, found.weights, found.start) == (False, 0, 1, 1)
     assert math.isnan(found.coverage_before) and math.isnan(found.coverage_after)
+
+
+@pytest.mark.long
+def test_errors_across_a_rod_widen_the_first_intervals_alone():
+    """The filter reads only the errors along the motion, which are a third as large."""
+    truth, rng = single(160, clock(40)), np.random.default_rng(0)
+    stretch = 0.003 * rng.standard_normal((160, 40, 1, 1))
+    data = filmed(truth, 0.001) + truth[["position"]] * stretch
+    posterior = fit(SINGLE, data.isel(trajectory=slice(100)), hidden=())
+    test = data.isel(trajectory=slice(100, None))
+    past = test.isel(frame=slice(30))
+    forecast = posterior.forecast(past, clock(4)[1:], observation_noise=True)
+    assert 0.85 < pc.calibration(forecast, test, levels=[0.9])["coverage"].mean() < 0.95
+    assert posterior.recalibration.coverage_before < 0.75
+    assert posterior.recalibration.weights < 1.3
