@@ -45,7 +45,7 @@ class Futures:
         self._process, self._members, self.louder = spread[1], len(centres), louder
         self.network = params.has_network(values)
         about = self._as_filtered(params.constrain(centres[: len(draws)]))
-        # A last run stands for a new one: each draw takes a fitted run's pose, about their mean.
+        # A last run stands for a new one: each draw takes a fitted run's values, about their mean.
         for name in params.camera.by_run if params.camera else ():
             each, index = values[name], torch.arange(len(draws))
             values[name] = torch.cat([each, each[index, index % each.shape[1], None]], 1)
@@ -129,7 +129,8 @@ class Futures:
         flow = filter_of(self.params, self.network).flow
         noise = Noise.of(values, self.params)
         sizes = {name: self._process * getattr(noise, name) for name in ("steady", "growing")}
-        return follow(flow, flow.pack(values), noise._replace(**sizes), *rest)
+        theta = flow.pack(values)[:, self._runs if flow.by_run else None]
+        return follow(flow, theta, noise._replace(**sizes), *rest)
 
     def _as_filtered(self, values: Values) -> Values:
         """To the filter, waves are process noise that lasts for a radian of swing."""

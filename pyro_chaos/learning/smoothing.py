@@ -54,7 +54,7 @@ def smooth(futures: Futures, data: xr.Dataset) -> xr.Dataset:
     variables: dict[str, tuple[tuple[str, ...], Tensor]]
     variables = {"position": (dims, state[:, :, :, 0]), "velocity": (dims, state[:, :, :, 1])}
     if isinstance(params, Hamiltonian):
-        true = params.camera.true(values, paths) if params.camera else paths
+        true = params.camera.true(values, paths, windows.trajectory) if params.camera else paths
         variables["energy"] = dims[:3], placed(params.energy(values, true, true[0, 0, 0, 0]))
     coords = {"time": (dims[1:3], motion.time.numpy()), "axis": AXES[: mechanism.dim]}
     return xr.Dataset({k: (d, x.numpy()) for k, (d, x) in variables.items()}, coords | labels(data))

@@ -75,10 +75,11 @@ class Tracker:
         self._futures, self._params, self._attrs = futures, futures.params, attrs
         self._filter = found = filter_of(self._params, futures.network)
         values, scales = futures.draws.centre(0), self._params.scales
-        theta, model = found.flow.pack(values), Noise.of(values, self._params)
+        model = Noise.of(values, self._params)
         self._level = 1.0 if noise is None else noise / float(model.sd)
         self._steady = model.steady
-        thetas = torch.cat([theta, found.flow.pack(futures.draws.values)])
+        thetas = torch.cat([found.flow.pack(each) for each in (values, futures.draws.values)])
+        thetas = thetas[:, NEW] if found.flow.by_run else thetas
         self._views: list[View] = []
         if camera := self._params.camera:
             new = torch.tensor(NEW)
@@ -92,7 +93,7 @@ class Tracker:
         if self._params.actuators:
             row = row._replace(input=held(one.new_zeros(1, self._params.num_inputs)))
         shifts = one.new_zeros(1, 3 * self._params.mechanism.degrees_of_freedom, DRAWS)
-        carry = found.carry((theta, model), row), shifts
+        carry = found.carry((thetas[:1], model), row), shifts
         self._stepper = Stepper(partial(self._step, thetas), carry, row)
         self._fresh, self._units = [x.numpy() for x in fresh], np.array([[[1.0]], [[scales.time]]])
         self._nothing = np.full(state.shape, np.nan)

@@ -6,6 +6,7 @@ import numpy as np
 import pyro.distributions as dist
 import pytest
 import torch
+import xarray as xr
 from pyro import poutine
 
 import pyro_chaos as pc
@@ -21,6 +22,7 @@ from tests.recordings import (
     misses,
     rms,
     single,
+    swings,
 )
 
 pytestmark = pytest.mark.long
@@ -188,7 +190,7 @@ def test_the_programs_density_has_the_gradient_of_its_differences():
     [
         ({"camera.roll": (3,)}, "for 3 runs, but data has 2"),
         ({"camera.roll": (2,), "camera.offset": (3, 2)}, "differ in their first dimension"),
-        ({"lengths": (2, 1)}, r"does not broadcast to \(1,\)"),
+        ({"lengths": (2,)}, r"does not broadcast to \(1,\)"),
         ({"camera.zoom": ()}, "may also add any of .*camera.scale"),
     ],
 )
@@ -204,3 +206,30 @@ def test_lengths_need_rods_alone():
         pc.CHNN(ring, hidden=(), priors={"lengths": dist.Normal(1.0, 0.01)}).prepare(
             single(2, clock(8))
         )
+
+
+@pytest.mark.long
+def test_a_string_that_was_tied_anew_for_each_run(tmp_path):
+    lengths, time = [0.98, 1.0, 1.015], clock(150)
+    runs = [
+        swings(lambda q, _, x=x: -G / x * np.sin(q), [x], 1, time, k) for k, x in enumerate(lengths)
+    ]
+    truth = xr.concat(runs, "trajectory")
+    data = filmed(truth, 0.001)
+    model = pc.CHNN(SINGLE, hidden=(), priors={"lengths": dist.Normal(torch.ones(3, 1), 0.02)})
+    pc.fit(model, data.isel(frame=slice(100)), progress=False).save(tmp_path / "tied.nc")
+    posterior = pc.load(tmp_path / "tied.nc")
+    table = posterior.summary().loc[[f"lengths[{k}, 0]" for k in range(3)] + ["g"]]
+    assert (abs(table["mean"] - [*lengths, G]) < 3 * table.sd).all()
+    assert (table.sd < [3e-4, 3e-4, 3e-4, 3e-3]).all()
+
+    order = [2, 0]
+    past = data.isel(trajectory=order, frame=slice(100)).assign_coords(run=("trajectory", order))
+    ahead = posterior.forecast(past, time[1:51]).position.mean("draw").values
+    assert abs(ahead - truth.position.values[order, 100:]).max() < 0.002
+    energy = posterior.smooth(past, num_samples=20).energy.mean("draw")
+    assert energy.std("frame").max() < 1e-3
+    tracker = posterior.tracker()
+    for now, frame in zip(time[:30], data.position.values[1], strict=False):
+        found = tracker.update(now, frame)
+    assert abs(found.velocity - truth.velocity.values[1, 29]).max() < 0.02

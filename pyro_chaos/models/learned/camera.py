@@ -19,7 +19,7 @@ NEW = -1
 
 
 def sites(mechanism: Mechanism) -> dict[str, Tensor]:
-    """Their values if all is as declared. The camera's may have a first dimension of runs."""
+    """Their values if all is as declared. The lengths and the camera's may be by run."""
     lengths, points = mechanism._lengths, 0 * mechanism._generic_points()
     return {
         "lengths": lengths,
@@ -76,7 +76,8 @@ class Camera:
         """The motion of the declared points, given the true ones' mass and forces."""
         if "lengths" not in values:
             return dynamics
-        linear, shift = self._stretch(values["lengths"])
+        lengths = values["lengths"]
+        linear, shift = self._stretch(lengths.mean(1) if lengths.dim() == 3 else lengths)
 
         def force(position: Tensor, velocity: Tensor) -> Tensor:
             true = mix(linear, position) + shift[..., None], mix(linear, velocity)
@@ -86,14 +87,13 @@ class Camera:
         mass = linear.mT @ dynamics.mass @ linear
         return Dynamics(self._mechanism, mass, force, dynamics.drivetrain)
 
-    def true(self, values: dict[str, Tensor], state: Tensor) -> Tensor:
-        """The true states for the declared ``(member, ..., 2, body, axis)``."""
-        if "lengths" not in values:
+    def true(self, values: dict[str, Tensor], state: Tensor, run: Tensor) -> Tensor:
+        """The true states for the declared ``(member, run, time, 2, body, axis)``."""
+        if (lengths := values.get("lengths")) is None:
             return state
-        linear, shift = self._stretch(values["lengths"])
-        shift = torch.stack([shift, 0 * shift], 1)[:, None]
-        moved = linear[:, None, None] @ state.reshape(len(state), -1, *state.shape[-3:]) + shift
-        return moved.reshape(state.shape)
+        linear, shift = self._stretch(lengths[:, run] if lengths.dim() == 3 else lengths[:, None])
+        shift = torch.stack([shift, 0 * shift], 2)[:, :, None]
+        return linear[:, :, None, None] @ state + shift
 
     def view(self, values: dict[str, Tensor], run: Tensor) -> View:
         """With the leading dimensions ``(member, *run.shape)``."""
@@ -144,7 +144,7 @@ class Camera:
 
     def _stretch(self, lengths: Tensor) -> tuple[Tensor, Tensor]:
         longer = lengths / self._plain["lengths"].to(lengths) - 1
-        joined = self._joined.to(lengths) * longer[:, None]
+        joined = self._joined.to(lengths) * longer[..., None, :]
         identity = torch.eye(len(self._joined)).to(lengths)
         return identity + joined @ self._rods.to(lengths), -joined @ self._anchor.to(lengths)
 

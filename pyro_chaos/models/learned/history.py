@@ -18,7 +18,7 @@ from ..windows import Windows, gather, guessable
 from .filtering.flow import Flow
 from .filtering.kalman import Belief
 from .filtering.passes import Filter, Rows, Stage
-from .filtering.responses import pushes, readings, responses, smoothed
+from .filtering.responses import pushes, readings, responses, smoothed, under
 from .filtering.starts import levels, screened, settled
 from .parameterisation import Parameterisation, Values
 
@@ -123,7 +123,7 @@ class History:
 
     def _drawn(self, theta: Tensor, own: Values, last: bool, stage: Stage, rows: Rows) -> Tensor:
         flow, belief, count = self._filter.flow, stage.belief, len(own["noise"])
-        changes = (flow.pack(own) - theta).T
+        changes = (flow.pack(own) - theta).movedim(0, -1)
         read = readings(flow, stage, rows, own) if rows.view else None
         pushed = pushes(flow, stage, rows, theta) if rows.view or changes.any() else None
         # The responses are linear, so they are found for the fewer of the unknowns and the draws.
@@ -135,7 +135,7 @@ class History:
                 torch.zeros_like(x[..., :1]) for x in (stage.innovation.design, belief.root)
             )
         else:
-            found = responses(stage, pushed if basis is None else pushed @ basis, read)
+            found = responses(stage, pushed if basis is None else under(pushed, basis, rows), read)
             kept = (x[:, -1:] if last else x for x in found)
             whitened, move = (x if mixing is None else x @ mixing for x in kept)
         if last:

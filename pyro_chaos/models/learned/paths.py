@@ -65,6 +65,7 @@ def follow(
 
     The process noise decays between kicks, which makes it an Ornstein–Uhlenbeck process.
 
+    :param theta: ``(draw, path, size)``, where one path may stand for all.
     :param start: ``(draw, path, 3, body × axis)``, at time 0, as from `History.states`.
     :param times: ``(path, time)``, increasing from 0 or later.
     :param waves: Each draw's discrepancy, in a posterior that has one in place of process noise.
@@ -89,20 +90,20 @@ def follow(
         amounts = torch.cat([amounts, pad(sizes_of_changes, (3 * numbers, 0))], 2)
         steps += 2 ** changes.shape[2].bit_length()
     method = "dop853" if tolerance < _FINE * scales.length else "dopri5"
-    given = [theta, sizes, *([] if waves is None else [waves])]
+    given = [theta, sizes[:, None], *([] if waves is None else [waves[:, None]])]
     steps += 2 ** times.shape[1].bit_length()
     integrator = partial(_integrator, flow, method, steps, shocks.shape[2] > 0)
     found = None
     if device != CPU and (times == times[0]).all() and (when == when[0, 0]).all():
-        each = [x.repeat_interleave(start.shape[1], 0) for x in given]
+        each = [x.expand(*start.shape[:2], *x.shape[2:]).flatten(0, 1) for x in given]
         rest = times[0], when[0, 0], amounts.flatten(0, 1), atol
         found = on_device(device, _as_one, integrator("torch"), start, each, *rest)
     if found is None or found.isnan().any():  # On the CPU, a path that blows up harms no other.
         run = partial(
             integrator("auto"),
             start,
-            args=[x[:, None] for x in given],
-            event_dims=[x.dim() - 1 for x in given],
+            args=given,
+            event_dims=[x.dim() - 2 for x in given],
             rtol=1e-14,
             atol=atol,
             jumps=Jumps(when, amounts) if when.numel() else None,

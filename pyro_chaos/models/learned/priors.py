@@ -133,7 +133,7 @@ def _with_optional_sites(
     for name, plain_value in _optional_sites(params).items():
         if name in given:
             shape = given[name].batch_shape + given[name].event_shape
-            by_run = name.startswith("camera.") and len(shape) == plain_value.dim() + 1
+            by_run = name.startswith(("camera.", "lengths")) and len(shape) == plain_value.dim() + 1
             loc = plain_value.expand((*shape[: int(by_run)], *plain_value.shape))
             new[name] = Prior(loc, torch.ones_like(loc), identity_transform)
     if new:

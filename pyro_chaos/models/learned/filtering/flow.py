@@ -36,6 +36,10 @@ class Flow:
     def __init__(self, params: Parameterisation, network: bool) -> None:
         self.params, self.mechanism = params, params.mechanism
         self._shapes = params.moving(network)
+        #: Whether the lengths, and so ``theta``, differ between runs.
+        self.by_run = bool(params.camera and "lengths" in params.camera.by_run)
+        if self.by_run:
+            self._shapes["lengths"] = self._shapes["lengths"][1:]
         self._size = sum(shape.numel() for shape in self._shapes.values())
         fine = params.scales.noise < _FINE * params.scales.length
         self._integrator, self._rough = (
@@ -57,7 +61,13 @@ class Flow:
         return self.params.camera
 
     def pack(self, values: Values) -> Tensor:
-        return torch.cat([values[name].reshape(len(values[name]), -1) for name in self._shapes], 1)
+        """``(member, size)``, or else ``(member, run, size)`` if it is :attr:`by_run`."""
+        parts = {name: values[name].reshape(len(values[name]), -1) for name in self._shapes}
+        if self.by_run:
+            runs = values["lengths"].shape[1]
+            parts = {name: x[:, None].expand(-1, runs, -1) for name, x in parts.items()}
+            parts["lengths"] = values["lengths"]
+        return torch.cat([*parts.values()], -1)
 
     def dynamics(self, theta: Tensor, input: Tensor | None = None) -> Dynamics:
         """Of one member's ``theta``, or of several end to end, under the inputs that act now."""

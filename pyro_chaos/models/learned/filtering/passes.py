@@ -34,7 +34,8 @@ class Rows(NamedTuple):
         the verge, the likelihood changes abruptly, so derivatives hold an earlier run's verdicts.
     :param moves: Where friction sticks, the flow's part of the transition, or NaN for the filter's
         own. That changes abruptly too, as a joint breaks away, and so is held with the verdicts.
-    :param run: With a camera, the fitted run that the frame is from. The filter adds its ``view``.
+    :param run: With a camera, the fitted run that the frame is from. The filter adds its ``view``,
+        and its ``theta`` if that differs between runs.
     :param driving: A driven model's times of the frames, and its `Inputs` as a tuple. The filter
         puts each interval's ``input`` in their place, since that depends on the delays.
     """
@@ -50,6 +51,7 @@ class Rows(NamedTuple):
     driving: Any = ()
     input: Any = ()
     moves: Any = ()
+    theta: Any = ()
 
     def holding(self, found: tuple) -> "Rows":
         """With what `held` found."""
@@ -97,7 +99,10 @@ class Filter:
 
     def __call__(self, values: Values, rows: Rows, keep: Callable[[Stage, Rows], Any]) -> Any:
         """What ``keep`` makes of the stages under one member's values, with windows first."""
-        given = self.flow.pack(values), Noise.of(values, self.params)
+        theta = self.flow.pack(values)
+        if self.flow.by_run:
+            rows, theta = rows._replace(theta=theta[0, rows.run.long()]), theta[:, 0]
+        given = theta, Noise.of(values, self.params)
         if self.params.camera:
             view = self.params.camera.view(values, rows.run[:, :1])
             shape = rows.run.shape
@@ -128,9 +133,10 @@ class Filter:
         belief, theta, noise = carry
         fresh = kalman.unknown(self.flow, *row.fresh, kinds=row.frame.shape[1])
         belief = map_leaves(partial(_where, row.first), fresh, belief)
+        moving = row.theta if isinstance(row.theta, Tensor) else theta
         own = noise._replace(sd=noise.sd * row.level)
         prediction = kalman.predict(
-            self.flow, belief, row.interval, row.input, row.moves, theta, own
+            self.flow, belief, row.interval, row.input, row.moves, moving, own
         )
         belief, innovation = kalman.update(
             self.flow, prediction.belief, row.frame, row.glitch, own, row.view

@@ -18,6 +18,7 @@ def pushes(flow: Flow, stage: Stage, rows: Rows, theta: Tensor) -> Tensor:
     start, basis = stage.prediction.start.flatten(0, 1), stage.belief.basis.flatten(0, 1)
     interval, input = map_leaves(lambda x: x.flatten(0, 1), (rows.interval, rows.input))
     with torch.enable_grad():
+        theta = rows.theta.flatten(0, 1) if flow.by_run else theta
         own = theta.expand(len(start), -1).clone().requires_grad_()
         end, _ = flow.advance(start, interval, own, None, None, input)
         found = [
@@ -28,6 +29,13 @@ def pushes(flow: Flow, stage: Stage, rows: Rows, theta: Tensor) -> Tensor:
             for move in basis.unbind(1)
         ]
     return torch.stack(found, 1).unflatten(0, rows.first.shape)
+
+
+def under(pushed: Tensor, changes: Tensor, rows: Rows) -> Tensor:
+    """`pushes` for some changes of θ, ``(size, change)`` or ``(run, size, change)``."""
+    if changes.dim() == 2:
+        return pushed @ changes
+    return torch.einsum("wfds,wsc->wfdc", pushed, changes[rows.run[:, 0].long()])
 
 
 def readings(flow: Flow, stage: Stage, rows: Rows, others: Values) -> Tensor:

@@ -11,7 +11,7 @@ from ....runtime.devices import CPU
 from ...windows import Windows, project_frames
 from ..filtering.passes import Filter, Rows, Stage, filter_of, held
 from ..filtering.predictive import LOST
-from ..filtering.responses import pushes, readings, responses
+from ..filtering.responses import pushes, readings, responses, under
 from ..filtering.starts import levels, screened, settled
 from ..parameterisation import Parameterisation, Values
 from ..remainder import Remainder
@@ -136,14 +136,14 @@ class Innovations:
         self._rows, theta = found.rows(problem.windows), found.flow.pack(self._values(origin))
         chain = torch.autograd.functional.jacobian(
             lambda x: found.flow.pack(self._values(x))[0], origin, vectorize=True
-        )[:, 0]
+        )[..., 0, :]
         params = problem.params
         optical = problem.mask(*params.camera.shapes if params.camera else ())
         steps = (_STEP * params.gaussians(flat)[1][0]).diag()[optical]
         columns = optical[self._free].nonzero()[:, 0]
 
         def keep(stage: Stage, rows: Rows) -> tuple:
-            pushed = pushes(found.flow, stage, rows, theta) @ chain
+            pushed = under(pushes(found.flow, stage, rows, theta), chain, rows)
             pushed = pushed if more is None else torch.cat([pushed, more(stage, rows)], -1)
             read = None
             if len(steps):
