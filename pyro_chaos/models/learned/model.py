@@ -31,6 +31,10 @@ from .program import Program
 from .training.gauss_newton import GaussNewton
 from .training.problem import Problem
 
+# An observed site's density is taken off again in the factor. Were an error more sds than this,
+# rounding would leave false peaks in their sum. With far fewer, it would misstate real errors.
+_MOST_SDS = 1e3
+
 
 class LearnedModel(ABC):
     """A Pyro model of a mechanism's motion, called on the windows that :meth:`prepare` cuts.
@@ -192,9 +196,15 @@ class LearnedModel(ABC):
         path, scale, rest = (x.reshape(*batch, *x.shape[1:]) for x in found)
         labels = {"dims": ("frame", "body", "axis"), "coords": {"axis": AXES[: self.mechanism.dim]}}
         for kind, name in enumerate(("position", "velocity")[: windows.seen.shape[2]]):
-            fn = dist.Normal(path[..., kind, :, :], scale[..., kind, :, :], validate_args=False)
-            fn = fn.mask(windows.seen[:, :, kind]).to_event(3)
+            mean, sd = path[..., kind, :, :], scale[..., kind, :, :]
             recorded = windows.recorded[:, :, kind]
+            if observe:
+                sd = sd.maximum((recorded - mean).abs() / _MOST_SDS)
+            fn = (
+                dist.Normal(mean, sd, validate_args=False)
+                .mask(windows.seen[:, :, kind])
+                .to_event(3)
+            )
             pyro.sample(name, fn, obs=recorded if observe else None, infer=cast(Any, dict(labels)))
             rest = rest - fn.log_prob(recorded)
         if observe:

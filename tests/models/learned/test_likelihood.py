@@ -193,3 +193,18 @@ def test_sample_agrees_with_the_fit_and_holds_the_truth(plain):
         assert (abs(mean - true) < 3 * sd).all() and (abs(mean - other) < 0.5 * sd).all(), name
         assert sd == pytest.approx(spread, rel=0.25), name
     assert plain or result["noise"].std() < 0.003 * 0.022
+
+
+def test_rounding_leaves_no_false_peak_where_the_noise_is_far_too_small():
+    """There the process noise accounts for all, so the noise's size changes only its prior."""
+    model = pc.CHNN(SINGLE, hidden=())
+    windows = model.prepare(filmed(single(2, clock(8)), 0.003))
+
+    def likelihood(noise):
+        values = {"noise": noise, "potential.field": [0.0, 2.0], "process_noise.size": 80.0}
+        values |= {"process_noise.growth": 0.002, "process_noise.time": 0.5}
+        given = {name: torch.tensor(x, dtype=torch.float64) for name, x in values.items()}
+        trace = poutine.trace(poutine.condition(model, given)).get_trace(windows)
+        return float(trace.log_prob_sum(lambda name, _: name in ("position", "marginal")))
+
+    assert likelihood(1e-13) == pytest.approx(likelihood(1e-9), abs=0.01)
