@@ -6,7 +6,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ..mechanics.drive import checked_input
+from ..mechanics.drive import checked_input, over_horizons
 from ..mechanics.inputs import Inputs
 from ..mechanics.manifold import check_fit, project
 from ..models.learned.history import last_frames
@@ -60,8 +60,7 @@ def future_inputs(
     check_order(params.scales.input_names, input=given)
     if (value := checked_input(given, params.num_inputs, len(now), len(ahead), "horizon")) is None:
         return None
-    time = (now - began)[:, None] + torch.tensor(np.append(0.0, ahead[:-1]))
-    future = Inputs(time, torch.tensor(value))
+    future = over_horizons(value, now - began, ahead)
     return before.since(began).then(future) if before else future
 
 

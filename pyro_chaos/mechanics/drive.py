@@ -38,6 +38,11 @@ def driven(start: Tensor, drive: Drive | None) -> tuple[Tensor, Jumps | None]:
     return state, Jumps(times, pad(amounts, (start.shape[-1], 0))) if times.numel() else None
 
 
+def over_horizons(value: np.ndarray, now: Tensor, ahead: np.ndarray) -> Inputs:
+    """A forecast's inputs, of which the k-th acts until the k-th horizon after ``now``."""
+    return Inputs(now[:, None] + torch.tensor(np.append(0.0, ahead[:-1])), torch.tensor(value))
+
+
 def checked_input(
     given: ArrayLike | None, width: int, runs: int | None, rows: int, row: str = "frame"
 ) -> np.ndarray | None:

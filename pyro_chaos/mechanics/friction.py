@@ -50,10 +50,9 @@ class Friction:
         torque = _resist(coefficients[:, bodies:], turning, self._speed / self._length)
         return force - self._joints.force(position, torque)
 
-    def sticking(self, coefficients: Tensor) -> tuple[Tensor, Tensor | None]:
+    def sticking(self, coefficients: Tensor) -> tuple[Tensor, Tensor]:
         """The coefficients without the dry friction that can stick, and that for a `Drivetrain`."""
-        if not (own := list(places(self._mechanism))):
-            return coefficients, None
+        own = list(places(self._mechanism))
         rest = torch.ones(coefficients.shape[1:]).to(coefficients)
         rest[own, 0] = 0
         return coefficients * rest, coefficients[:, own, 0]

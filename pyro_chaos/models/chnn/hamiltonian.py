@@ -104,8 +104,8 @@ class Hamiltonian(Parameterisation):
         return priors
 
     def curved(self) -> tuple[str, ...]:
-        places = (name + part for name in self._sources for part in ("soft", "centre"))
-        return "friction", "rotor", *places
+        of_sources = (name + part for name in self._sources for part in ("soft", "centre"))
+        return "friction", "rotor", *of_sources
 
     def start(self) -> Values:
         """The regression's estimates. Friction is overstated, since too little could not grow:

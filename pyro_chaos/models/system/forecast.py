@@ -9,14 +9,12 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
 import torch
 import xarray as xr
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ...mechanics.drive import Drive, checked_input
-from ...mechanics.inputs import Inputs
+from ...mechanics.drive import Drive, checked_input, over_horizons
 from ...mechanics.manifold import check_fit
 from ...mechanics.simulation import flat_equations, follow
 from ...results.forecasts import as_dataset, check_size, checked_horizon
@@ -67,9 +65,7 @@ def forecast(
     now = motion.time.nan_to_num(nan=-math.inf).amax(1)
     began, drive = past.time[:, -1], None
     if input is not None and system._actuators:
-        future = Inputs(
-            now[:, None] + torch.tensor(np.append(0.0, ahead[:-1])), torch.tensor(input)
-        )
+        future = over_horizons(input, now, ahead)
         inputs = motion.input.then(future) if motion.input else future
         delay = system._actuators.delay
         acting = inputs.between(torch.arange(len(now)), began - delay.max(), now + math.inf)
