@@ -69,8 +69,8 @@ def test_a_rod_that_the_rail_implies_is_allowed():
 def test_a_longer_pole_leaves_the_cart_on_its_rail():
     camera = Camera(CART_POLE, False, {"lengths": torch.Size([1])})
     state = torch.tensor([[[[1.0, 0], [1.3, 0.4]], [[2, 0], [2.4, -0.3]]]], dtype=torch.float64)
-    true = camera.true({"lengths": torch.ones(1, 1).double()}, state)
-    assert_allclose(true[0], [[[1, 0], [1.6, 0.8]], [[2, 0], [2.8, -0.6]]], atol=1e-12)
+    true = camera.true({"lengths": torch.ones(1, 1).double()}, state[None], torch.tensor([0]))
+    assert_allclose(true[0, 0, 0], [[[1, 0], [1.6, 0.8]], [[2, 0], [2.8, -0.6]]], atol=1e-12)
     ladder = pc.Mechanism(2, rods=[(0, 1, 1.0)], sliders=[RAIL, (1, (0, 0), (0, 1))])
     with pytest.raises(ValueError, match="form no loop"):
         Camera(ladder, False, {"lengths": torch.Size([1])})
