@@ -4,6 +4,7 @@ They have no residuals of their own. So each frame's score is taken by differenc
 their outer products stands for the Hessian (Berndt, Hall, Hall and Hausman, 1974).
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -34,6 +35,21 @@ class FittedNoise(NamedTuple):
     share: float
 
 
+class _Terms(NamedTuple):
+    """At the logs ``x``: each frame's loss, the priors', and what the filter found."""
+
+    x: Tensor
+    loss: Tensor
+    prior: Tensor
+    spread: Tensor
+    numbers: Tensor
+    verdicts: tuple
+
+    @property
+    def total(self) -> float:
+        return float(self.loss.sum() + self.prior)
+
+
 def fit_noise(problem: Problem, flat: Tensor, absorbed: float, *, move: bool = True) -> FittedNoise:
     """:param absorbed: The share of the residuals' variance that the fitted unknowns took away."""
     found, own, params = problem.filter, problem.noises, problem.params
@@ -42,60 +58,60 @@ def fit_noise(problem: Problem, flat: Tensor, absorbed: float, *, move: bool = T
     def placed(x: Tensor) -> Tensor:
         return flat.index_copy(1, own.nonzero()[:, 0], x[None])
 
-    def terms(x: Tensor) -> tuple:
-        """Each frame's loss, the priors', the frames' spread, their count, and what to hold."""
+    def terms(x: Tensor, rows: Rows = fresh) -> _Terms:
         each, verdicts = found(params.constrain(placed(x)), rows, _kept)
         misfit, spread, count = (part.flatten() for part in each)
         prior = ((x - loc) / scale).square().sum() / 2
         prior = prior + (problem.remainder.value(placed(x))[0] if problem.remainder else 0)
         loss = (misfit + (1 - absorbed) * spread).nan_to_num(LOST, LOST, LOST)
-        return loss, prior, spread.nan_to_num(0.0, 0.0, 0.0), count.nansum().clamp(min=1), verdicts
+        return _Terms(x, loss, prior, spread.nan_to_num(0.0, 0.0, 0.0), count.nansum(), verdicts)
 
-    def total(at: tuple) -> float:
-        return float(at[0].sum() + at[1])
+    def furthest(best: _Terms, tries: Iterable[Tensor]) -> _Terms:
+        """Through these points, for as long as each is better than the last."""
+        for x in tries:
+            if not (there := terms(x)).total < best.total:
+                break
+            best = there
+        return best
 
-    x, sizes = flat[0, own], problem.mask(SIZE, GROWTH)[own]
-    is_sd = ~problem.mask(TIME)[own]
+    sizes, is_sd = problem.mask(SIZE, GROWTH)[own], ~problem.mask(TIME)[own]
     if not own.any():
-        return FittedNoise(flat, x.diag(), 0.0)
+        return FittedNoise(flat, flat[0, own].diag(), 0.0)
+    here = terms(flat[0, own])
     for _ in range(_ITERATIONS):
-        rows = fresh
-        here = terms(x)
-        rows = rows.holding(here[4])
-        near = [terms(x + _DIFFERENCE * axis) for axis in torch.eye(len(x)).to(x)]
+        start, x, rows = here, here.x, fresh.holding(here.verdicts)
+        near = [terms(x + _DIFFERENCE * axis, rows) for axis in torch.eye(len(x)).to(x)]
         scores, by_prior, by_spread = (
-            torch.stack([each[k] - here[k] for each in near]) / _DIFFERENCE for k in range(3)
+            torch.stack([each[k] - here[k] for each in near]) / _DIFFERENCE for k in (1, 2, 3)
         )
         information, gradient = scores @ scores.T, scores.sum(1) + by_prior
         curvature = information + scale.pow(-2).diag()
         if problem.remainder:
             curvature = curvature + problem.remainder(placed(x))[2][0, own][:, own]
         step = -torch.linalg.solve(curvature, gradient)
-        share = float(by_spread[sizes].sum() / here[3])
+        share = float(by_spread[sizes].sum() / here.numbers.clamp(min=1))
         if not (move and -(gradient @ step) > 2):
             break
-        step, start, before = step / (step.abs().max() / 2).clamp(min=1), x, total(here)
         # Far from the mode that Hessian is poor. A variance is then scaled, by MacKay's rule: by
-        # the squares that it leaves, over the number that it accounts for.
+        # the squares that it leaves, over the number that it accounts for. Process noise accounts
+        # for fewer as it falls, so that the rule falls short, and is repeated.
         counted = (1 - absorbed) * by_spread.sum(1)
-        leap = ((1 - scores.sum(1) / counted).clamp(min=1e-8).log() / 2).where(
-            is_sd & (counted > 5), 0
-        )
-        if leap.abs().max() > 0.5 and total(there := terms(x + leap)) < before:
-            x, here = x + leap, there
+        leap = (1 - scores.sum(1) / counted).clamp(min=1e-8).log() / 2
+        if (leap := leap.where(is_sd & (counted > 5), 0)).abs().max() > 0.5:
+            here = furthest(here, (x + leap + k * leap * sizes for k in (0, 1, 3, 7)))
+        if here is not start:
             continue
         # Otherwise the step is doubled, or else shortened, while that pays.
-        for factors in ((1, 2, 4, 8), (1 / 3, 1 / 10)):
-            for factor in factors if x is start else ():
-                tried = start + (factor * step).clamp(-_LONGEST_STEP, _LONGEST_STEP)
-                if total(there := terms(tried)) < total(here):
-                    x, here = tried, there
-                elif x is not start or factor == 1:
-                    break
-        if before - total(here) < 2:
+        step = step / (step.abs().max() / 2).clamp(min=1)
+        for factors in ((1, 2, 4, 8), (1 / 3,), (1 / 10,)):
+            if here is start:
+                steps = ((k * step).clamp(-_LONGEST_STEP, _LONGEST_STEP) for k in factors)
+                here = furthest(here, (x + each for each in steps))
+        if start.total - here.total < 2:
             break
     # Steps would near no process noise at all only slowly, or stop at a lesser mode on the way.
-    if move and share > 1e-6 and total(terms(x.where(~sizes, loc))) < total(here) + _CHANCE:
+    x = here.x
+    if move and share > 1e-6 and terms(x.where(~sizes, loc)).total < here.total + _CHANCE:
         x, share = x.where(~sizes, loc), 0.0
     return FittedNoise(placed(x), information, min(max(share, 0.0), 1.0))
 
