@@ -25,8 +25,8 @@ def solve_all(acceleration, q, rate, time):
     return [each.reshape(len(time), *q.shape).swapaxes(0, 1) for each in found]
 
 
-def swings(acceleration, lengths, runs, time, seed):
-    angle, rate = np.random.default_rng(seed).uniform(-1.2, 1.2, (2, runs, len(lengths)))
+def swings(acceleration, lengths, runs, time, seed, start=None):
+    angle, rate = start or np.random.default_rng(seed).uniform(-1.2, 1.2, (2, runs, len(lengths)))
     position, velocity = angles.cartesian(lengths, *solve_all(acceleration, angle, rate, time))
     return pc.trajectories(position, time, velocity)
 
@@ -36,7 +36,7 @@ def single(runs, time, seed=0, torque=lambda angle, rate: 0):
     return swings(lambda q, rate: torque(q, rate) - G * np.sin(q), [1.0], runs, time, seed)
 
 
-def double(runs, time, seed=0, arms=POINTS):
+def double(runs, time, seed=0, arms=POINTS, start=None):
     inertia, moment = arms
 
     def acceleration(angle, rate):
@@ -45,7 +45,7 @@ def double(runs, time, seed=0, arms=POINTS):
         torque -= (moment * np.sin(angle))[..., None]
         return np.linalg.solve(inertia * np.cos(between), torque)
 
-    return swings(acceleration, LENGTHS, runs, time, seed)
+    return swings(acceleration, LENGTHS, runs, time, seed, start)
 
 
 def clock(frames, interval=0.04):

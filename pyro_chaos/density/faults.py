@@ -88,7 +88,8 @@ def _is_rejected(potential: Potential, x: np.ndarray) -> bool:
 @torch.enable_grad()  # As for a sampler's own steps, whose solves are not judged.
 def _wrongly_rejected(density: Density, x: Tensor) -> str | None:
     try:
-        density.potential(x)
+        if density.potential(x).isfinite():  # An erratic solve may fail in machine code alone.
+            return None
     except Exception as error:
         if is_numerical(error):
             return None

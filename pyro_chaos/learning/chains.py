@@ -19,8 +19,7 @@ from ..mcmc.solmc.kernel import SOLMCKernel
 from ..mcmc.solmc.options import SOLMCOptions
 from ..mcmc.stats import named, padded
 from ..mcmc.target import Target
-from ..models.learned.filtering.passes import filter_of
-from ..models.learned.filtering.predictive import log_likelihood
+from ..models.learned.filtering.passes import filter_of, log_likelihood
 from ..models.learned.parameterisation import Parameterisation
 from ..models.learned.program import Program
 from ..models.windows import Windows

@@ -10,7 +10,8 @@ from ..mechanics.manifold import check_fit
 from ..models.chnn.hamiltonian import Hamiltonian
 from ..models.learned.filtering.passes import filter_of
 from ..models.learned.history import MEMORY, History
-from ..models.motion import UNRECORDED, Motion, check_order
+from ..models.motion import Motion, check_order
+from ..models.unrecorded import UNRECORDED
 from ..models.windows import gather, guessable
 from ..results.forecasts import labels
 from ..runtime.limits import check_memory

@@ -25,11 +25,13 @@ from ..mechanics.inputs import held
 from ..mechanics.manifold import check_fit, project
 from ..models.learned.camera import NEW, View
 from ..models.learned.filtering import kalman
+from ..models.learned.filtering.branches import Branches
 from ..models.learned.filtering.passes import Rows, filter_of
 from ..models.learned.history import MEMORY, drawn
 from ..models.learned.process_noise import Noise
 from ..models.motion import Motion
-from ..models.windows import gather, guessable
+from ..models.unrecorded import UNRECORDED
+from ..models.windows import Windows, gather, guessable
 from ..native.torch_internals import map_leaves
 from ..results.forecasts import checked_horizon
 from ..runtime.caller import warn_user
@@ -42,10 +44,13 @@ from .input_log import InputLog
 DRAWS = 50
 # The first frames, which are filtered anew at each update, from a better guess of their state.
 _FIRST = 6
+# The time scales of frames from which a branch is chosen, while a coordinate is unrecorded. With
+# fewer, it would be the wrong one now and then.
+_UNDECIDED = 2.0
 # The longest step in time scales. In a longer one the process noise would act too coarsely.
 _LONGEST = 0.5
-# There is a warning when a quarter of so many frames are glitches.
-_RECENT = 20
+# The filter is taken to be lost when this share of so many frames are glitches.
+_LOST, _RECENT = 0.25, 20
 # Process noise for each unit by which a driven model's draws disagree about an acceleration. With
 # less, the filter loses a motion that its data never showed. With more, it follows the noise.
 _DISAGREEMENT = 3.0
@@ -100,6 +105,7 @@ class Tracker:
         self._time, self._shown, self._started = -math.inf, -math.inf, False
         self._first: list[tuple[float, np.ndarray]] = []
         self._glitches, self._warned = deque[float](maxlen=_RECENT), False
+        self._branched = False
 
     def update(
         self,
@@ -131,7 +137,7 @@ class Tracker:
         if time - self._shown > stale or not (self._started or self._first):
             found = self._start([(time, frame)] * shows)
         elif shows and (len(self._first) < _FIRST or not self._started):
-            found = self._start([*self._first[1 - _FIRST :], (time, frame)])
+            found = self._start([*self._first, (time, frame)])
         else:
             found = self._advance(self._time, time, frame) if self._started else None
         self._time, self._shown = time, time if shows else self._shown
@@ -140,7 +146,7 @@ class Tracker:
             self._first, self._started = self._first if found is None else [], False
             (x, v), (x_sd, v_sd) = self._nothing.copy(), self._nothing.copy()
             return Estimate(time, x, v, x_sd, v_sd, math.nan)
-        (x, v), (x_sd, v_sd), glitch = found
+        (x, v), (x_sd, v_sd), glitch, _ = found
         self._watch([float(glitch)] * shows)
         return Estimate(time, x, v, x_sd, v_sd, float(glitch))
 
@@ -163,7 +169,7 @@ class Tracker:
         if not self._started:
             raise ValueError(
                 "The tracker has no state yet. It needs one frame with velocities, or recent "
-                "frames that show every body at least twice."
+                f"frames that show every body at least twice. {UNRECORDED}"
             )
         ahead, futures = checked_horizon(horizon, self._params.scales.time), self._futures
         check_count("num_samples", num_samples, 1, MAX_SAMPLES)
@@ -180,20 +186,39 @@ class Tracker:
 
     def _start(self, frames: list[tuple[float, np.ndarray]]) -> list[np.ndarray] | None:
         mechanism, scales, found = self._params.mechanism, self._params.scales, None
-        if frames:
+        if frames and np.isnan([frame[0] for _, frame in frames]).all(0).any():
+            frames = [each for each in frames if each[0] > frames[-1][0] - MEMORY * scales.time]
+            ready = frames[-1][0] - frames[0][0] >= _UNDECIDED * scales.time
+        else:
+            ready = bool(frames := frames[-_FIRST:])
+        if ready:
             clock, states = (torch.tensor(np.array(x))[None] for x in zip(*frames, strict=True))
             motion = Motion(clock, states)
             if len(frames) > 2:  # Among fewer, a glitch could not be told from a wrong unit.
                 check_fit(mechanism, motion.complete_positions(), "position", scales.noise)
             windows = gather(motion, [(0, np.arange(len(frames)))], mechanism, scales)
             if guessable(windows):
-                self._fresh = [x.numpy() for x in kalman.chart(self._filter.flow, windows.guess)]
-                used = windows.recorded if self._views else windows.target
-                seen = used.where(windows.seen, torch.nan)[0].numpy()
-                for k, (time, _) in enumerate(frames):
-                    found = self._advance(frames[max(k - 1, 0)][0], time, seen[k], first=k == 0)
+                each, best = Branches.of(windows, scales), 0
+                if (count := len(each.windows)) > 1:
+                    runs = [self._run(each.windows[k : k + 1]) for k in range(count)]
+                    fits = np.nan_to_num([sum(x[-1] for x in run) for run in runs], nan=-math.inf)
+                    best = int(each.log_odds(torch.tensor(fits)).argmax())
+                found = (run := self._run(each.windows[best : best + 1]))[-1]
+                self._branched = windows.branches is not None
+                if self._branched and sum(x[2] for x in run) > _LOST * len(run):
+                    frames, found = frames[len(frames) // 2 :], None
         self._first, self._started = frames, found is not None
         return found
+
+    def _run(self, window: Windows) -> list[list[np.ndarray]]:
+        """Afresh through a window's frames, from its guess."""
+        fresh = kalman.chart(self._filter.flow, window.guess, window.partial)
+        self._fresh = [x.numpy() for x in fresh]
+        used, clock = window.recorded if self._views else window.target, window.time[0].tolist()
+        return [
+            self._advance(clock[max(k - 1, 0)], clock[k], frame, first=k == 0)
+            for k, frame in enumerate(used.where(window.seen, torch.nan)[0].numpy())
+        ]
 
     def _advance(
         self, begin: float, end: float, frame: np.ndarray, first: bool = False
@@ -234,7 +259,8 @@ class Tracker:
             unsure = kicks.square().mean().sqrt() * scales.time / (scales.length * row.interval)
             steady = self._steady.hypot(_DISAGREEMENT * unsure.nan_to_num(0.0, 0.0))
             inner = (*inner[:2], inner[2]._replace(steady=steady))
-        return (inner, shifts), (flow.in_si(state)[0], flow.in_si(sd)[0], innovation.glitch[0])
+        fit = innovation.glitch[0], -(innovation.misfit + innovation.spread)[0]
+        return (inner, shifts), (flow.in_si(state)[0], flow.in_si(sd)[0], *fit)
 
     def _checked(self, given: ArrayLike, name: str) -> np.ndarray:
         found = as_floats(given, name)
@@ -247,7 +273,12 @@ class Tracker:
 
     def _watch(self, glitch: list[float]) -> None:
         self._glitches.extend(glitch)
-        if not self._warned and sum(self._glitches) > _RECENT / 4:
+        if not sum(self._glitches) > _LOST * _RECENT:
+            return
+        if self._branched:  # It could find the frames again on the wrong branch.
+            self._first, self._started = [], False
+            self._glitches.clear()
+        if not self._warned:
             self._warned = True
             warn_user(
                 f"By t = {self._time:.6g}, the tracker has passed over many frames as glitches. If "

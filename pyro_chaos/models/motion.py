@@ -13,18 +13,10 @@ from ..data.recordings import as_recordings
 from ..mechanics.inputs import Inputs
 from ..mechanics.manifold import check_shape
 from ..mechanics.mechanism import Mechanism
+from .unrecorded import MOST_UNRECORDED, lowest
 
 #: A trajectory's index, and some of its frames.
 Stretch = tuple[int, np.ndarray]
-#: For errors about coordinates that were never recorded.
-UNRECORDED = (
-    "Only heights may be missing throughout, and only of bodies that hang by rods from a pivot and "
-    "stay well below the horizontal: otherwise several positions fit each frame."
-)
-# A rod that drops by less than this share of its length is level, and one that is so in more than
-# this share of the frames may pass above its support. With less of the first, it could do so
-# between two frames. With less of the second, a few glitches would count.
-_LEVEL, _SELDOM = 0.2, 0.02
 
 
 @dataclass(frozen=True)
@@ -83,6 +75,28 @@ class Motion:
         frames = frames[frames.isfinite().flatten(1).all(1)]
         return frames[evenly(len(frames), limit)]
 
+    @property
+    def unrecorded(self) -> Tensor:
+        """Whether each ``(trajectory, body, axis)`` is never shown, and may be inferred."""
+        absent = self.position.isnan().all(1)
+        return (
+            absent
+            & (absent.sum((1, 2), keepdim=True) <= MOST_UNRECORDED)
+            & ~absent.all((1, 2), keepdim=True)
+        )
+
+    def completed_positions(self, mechanism: Mechanism, noise: float, limit: int = 2000) -> Tensor:
+        """As :meth:`complete_positions`, with some frames that lack only what is unrecorded."""
+        absent = self.unrecorded[:, None]
+        partial = (self.position.isfinite() | absent).all((2, 3)) & absent.any((2, 3))
+        frames, whole = self.position[partial], self.complete_positions(limit)
+        if not len(frames):
+            return whole
+        # Each is a search, and a tenth of them show the motion's size well enough.
+        return torch.cat(
+            [whole, lowest(mechanism, frames[evenly(len(frames), limit // 10)], noise)]
+        )
+
     def paced(self) -> "Motion":
         """Without the frames that only bring inputs, where those are recorded faster than the
         positions. Every input still acts, and a gap in the positions keeps their usual pace."""
@@ -103,38 +117,6 @@ class Motion:
         order = (~kept).byte().argsort(dim=1, stable=True)[:, : int(kept.sum(1).max())]
         index = torch.arange(len(kept))[:, None], order
         return replace(self, time=self.time.where(kept, math.nan)[index], state=self.state[index])
-
-    def hung(self, mechanism: Mechanism) -> "Motion":
-        """With the heights that a trajectory never shows, as if each body hung below its support.
-
-        They serve for first guesses, and are not data. They stay missing where a rod may swing
-        above the horizontal, and in any mechanism but a tree of rods on pivots.
-        """
-        absent = self.position[..., -1].isnan().all(1)
-        rods: list[tuple[int | None, int, tuple, float]] = [
-            (None, *each) for each in mechanism.pivots
-        ]
-        tree = len(rods) + len(mechanism.rods) == mechanism.num_bodies
-        if not (absent.any() and tree and mechanism.constraint is None) or mechanism.sliders:
-            return self
-        state, placed = self.state.clone(), {body for body, *_ in mechanism.pivots}
-        for above, body, point, length in rods:  # It grows outwards from the pivots.
-            for a, b, further in mechanism.rods:
-                if body in (a, b) and (below := a + b - body) not in placed:
-                    placed.add(below)
-                    rods.append((body, below, (), further))
-            if above is None:
-                support = state.new_tensor([point, [0.0] * len(point)])[: state.shape[2]]
-            else:
-                support = state[..., above, :]
-            across = (state[..., body, :] - support)[..., :-1]
-            squared = length**2 - across[:, :, :1].square().sum(-1)
-            level = squared < (_LEVEL * length) ** 2
-            hangs = level.sum((1, 2)) <= _SELDOM * squared.isfinite().sum((1, 2))
-            drop = squared.where(~level & hangs[:, None, None], math.nan).sqrt()
-            rise = torch.cat([-drop, (across[:, :, :1] * across[:, :, 1:]).sum(-1) / drop], 2)
-            state[absent[:, body], :, :, body, -1] = (support[..., -1] + rise)[absent[:, body]]
-        return replace(self, state=state)
 
     def runs(self, present: Tensor, longest_gap: float = math.inf) -> list[Stretch]:
         """The ``present`` frames of each trajectory, parted where the clock skips for longer."""

@@ -1,7 +1,7 @@
 """The sizes of a recorded motion, which make a model's priors and steps free of units."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -9,7 +9,8 @@ from torch import Tensor
 from ..mechanics.manifold import check_fit, distance
 from ..mechanics.mechanism import Mechanism
 from ..mechanics.sources import Source
-from .motion import UNRECORDED, Motion, evenly
+from .motion import Motion, evenly
+from .unrecorded import UNRECORDED
 
 #: The least noise that is modelled, as a share of the motion's size.
 NOISE_FLOOR = 1e-6
@@ -67,16 +68,19 @@ class Scales:
     def speed(self) -> float:
         return self.length / self.time
 
+    def remoteness(self, state: Tensor) -> Tensor:
+        """The nats by which states ``(..., 2, body, axis)`` are less usual than the centre."""
+        return (state[..., 0, :, :] - self.centre).square().sum((-2, -1)) / (2 * self.length**2)
+
     @classmethod
     def measure(cls, motion: Motion, mechanism: Mechanism) -> "Scales":
-        hung = motion.hung(mechanism)
-        frames = hung.complete_positions()
+        noise = _noise(motion.time, motion.position)
+        frames = motion.completed_positions(mechanism, noise)
         if len(frames) < 2:
             raise ValueError(
                 "data has no usable rows: fewer than two frames show every body. Check the "
                 f"columns, the units and the rods' lengths. {UNRECORDED}"
             )
-        noise = _noise(motion.time, motion.position)
         # A tracker that loses a point may put it anywhere.
         radius = (frames - frames.median(0).values).flatten(1).norm(dim=1)
         usual = frames[radius <= 4 * radius.quantile(0.9)]
@@ -88,7 +92,7 @@ class Scales:
         check_fit(mechanism, frames, "data", min(noise, 0.1 * length))
         if not length > 1e-12 * float(centre.abs().max()):
             raise ValueError("Nothing moves in data: every frame has the same positions.")
-        time = length / _speed(hung, length)
+        time = _time(motion, length, usual - centre)
         recorded = motion.complete_positions()
         off = float(distance(mechanism, recorded).median()) if len(recorded) else math.inf
         noise = min(max(noise, NOISE_FLOOR * length), 0.3 * length)
@@ -105,6 +109,15 @@ class Scales:
             process_noise=True,
             velocity_noise=motion.has_velocity,
         )
+
+
+def _time(motion: Motion, length: float, offsets: Tensor) -> float:
+    """It is that of the recorded coordinates, in which a part of the length is covered."""
+    if (absent := motion.unrecorded).any():
+        variance = offsets.square().mean(0)
+        length *= float((variance * ~absent).sum() / (variance.sum() * len(absent))) ** 0.5
+        motion = replace(motion, state=motion.state.where(~absent[:, None, None], 0))
+    return length / _speed(motion, length)
 
 
 def _speed(motion: Motion, length: float) -> float:

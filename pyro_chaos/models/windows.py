@@ -12,10 +12,14 @@ from ..mechanics.manifold import project
 from ..mechanics.mechanism import Mechanism
 from .motion import Motion, Stretch, evenly
 from .scales import Scales
+from .unrecorded import completions, nearest
 
 # A window's length in time scales, and in frames. A shorter one spends more of its frames on
 # finding its state, and longer ones are fewer to bootstrap or to subsample.
 _SPAN, _MAX_FRAMES = 5.0, 128
+#: The least distance between two branches, over the motion's size. With less, the filter would run
+#: more often to the same end. With more, it would jump from one to another near where they meet.
+APART = 0.2
 #: The longest delay of an actuator, in time scales. A window keeps its inputs from so far back.
 LONGEST_DELAY = 2.0
 
@@ -31,6 +35,8 @@ class Windows:
     :param target: ``recorded`` moved onto the constraints. What is off them is noise, or an error
         in a rod's length, and says nothing about the dynamics.
     :param guess: A guess of the state at the first frame, ``(window, 2, body, axis)``.
+    :param branches: If coordinates are unrecorded, ``(window, branch, 2, body, axis)``: the states
+        that fit the first frames, the most usual first, and then NaN.
     :param level: Each window's measurement noise over the model's, if they may differ.
     :param input: Every input that acts in each window, also those of frames that it skips.
     """
@@ -43,6 +49,7 @@ class Windows:
     guess: Tensor
     level: Tensor | None = None
     input: Inputs | None = None
+    branches: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.time)
@@ -61,6 +68,11 @@ class Windows:
     @property
     def levels(self) -> Tensor:
         return torch.ones_like(self.time[:, 0]) if self.level is None else self.level
+
+    @property
+    def partial(self) -> Tensor:
+        """Whether each window has an unrecorded coordinate, and so ``branches``."""
+        return ~self.seen[:, :, 0].any(1).all((1, 2)) & (self.branches is not None)
 
     @property
     def interval(self) -> float:
@@ -132,21 +144,24 @@ def gather(
     seen = state.isfinite() & real
     recorded = state.where(seen, 0.0)
     target, seen = _onto_constraints(recorded, seen, mechanism, scales)
-    hung = motion.hung(mechanism).state[trajectory[:, None], index]
-    inferred = hung.isfinite() & state.isnan() & real
-    known = seen | inferred
-    guess = project(mechanism, _guess(time, hung.where(inferred, target), known, scales), 12)
-    guess = guess.where(_enough(known).all((1, 2))[:, None, None, None], math.nan)
+    rough, absent = _guess(time, target, seen, scales), motion.unrecorded[trajectory]
+    guess, branches = project(mechanism, rough, 12), None
+    guess = guess.where(_enough(seen).all((1, 2))[:, None, None, None], math.nan)
+    if (partial := absent.any((1, 2)) & (_enough(seen) | absent).all((1, 2))).any():
+        found = _branches(rough[partial], ~absent[partial], mechanism, scales)
+        branches = guess.new_full((len(guess), *found.shape[1:]), math.nan)
+        branches[:, 0], branches[partial] = guess, found
+        guess = branches[:, 0].clone()
     reach = LONGEST_DELAY * scales.time
     acting = trajectory, time[:, 0] - reach, time[:, -1] + reach
     input = motion.input.between(*acting) if motion.input else None
-    return Windows(trajectory, time, recorded.where(seen, 0.0), seen, target, guess, input=input)
+    frames = recorded.where(seen, 0.0), seen, target
+    return Windows(trajectory, time, *frames, guess, input=input, branches=branches)
 
 
 def guessable(windows: Windows) -> Tensor:
-    """Whether each window shows enough of every coordinate to guess its state."""
-    # Where heights are neither shown nor inferred, there is no guess.
-    return _enough(windows.seen)[..., :-1].all((1, 2)) & windows.guess.isfinite().all((1, 2, 3))
+    """Whether each window shows enough to guess its state."""
+    return windows.guess.isfinite().all((1, 2, 3))
 
 
 def count(windows: Windows, mechanism: Mechanism) -> Tensor:
@@ -171,6 +186,26 @@ def _enough(seen: Tensor) -> Tensor:
     return (shown[:, 0] > 0) & (shown.sum(1) > 1)
 
 
+def _branches(rough: Tensor, known: Tensor, mechanism: Mechanism, scales: Scales) -> Tensor:
+    """The distinct states that fit the known coordinates of each, as in `Windows.branches`."""
+    units = rough.new_tensor([1.0, scales.time])[:, None, None]
+    found = completions(mechanism, rough * units, known, scales.noise)
+    fits, miss = nearest(found, rough[:, 0], known, slack := _slack(scales, scales.noise))
+    fits &= miss[:, None] < slack + APART * scales.length
+    order = scales.remoteness(found).where(fits, math.inf).argsort(dim=1, stable=True)
+    rows = torch.arange(len(found))[:, None]
+    found, fits = found[rows, order], fits[rows, order]
+    near = torch.cdist(found.flatten(2), found.flatten(2)) < APART * scales.length
+    kept = fits & ~near.tril(-1).any(2)
+    first = (~kept).byte().argsort(dim=1, stable=True)[:, : max(int(kept.sum(1).max()), 1)]
+    return (found / units).where(kept[..., None, None, None], math.nan)[rows, first]
+
+
+def _slack(scales: Scales, noise: float) -> float:
+    """How far noise and an error in a length may put a frame from the constraints."""
+    return 8 * noise + 0.03 * scales.length
+
+
 def _onto_constraints(
     recorded: Tensor, seen: Tensor, mechanism: Mechanism, scales: Scales
 ) -> tuple[Tensor, Tensor]:
@@ -178,7 +213,7 @@ def _onto_constraints(
     moved, complete = project_frames(mechanism, recorded, seen)
     off = (moved - recorded)[:, :, :1].norm(dim=(-2, -1), keepdim=True).nan_to_num(nan=math.inf)
     usual = float(off[complete[:, :, :1]].median().nan_to_num(posinf=0))
-    limit = 8 * max(usual, scales.noise) + 0.03 * scales.length
+    limit = _slack(scales, max(usual, scales.noise))
     seen = seen & ~(complete[:, :, :1] & (off > limit))
     return moved.where(seen, 0.0), seen
 

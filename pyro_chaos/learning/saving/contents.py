@@ -36,7 +36,12 @@ _MODELS: dict[str, type[LearnedModel]] = {
     "NeuralODE": NeuralODE,
 }
 # Left out of the header of a model that has none.
-_IF_ANY = ("mechanism", "sliders"), ("scales", "input_names"), ("windows", "input")
+_IF_ANY = (
+    ("mechanism", "sliders"),
+    ("scales", "input_names"),
+    ("windows", "input"),
+    ("windows", "branches"),
+)
 _FRAMES = ("window", "frame", "kind", "body", "axis")
 _DIMS = {
     "loc": ("member", "unknown"),
@@ -50,6 +55,7 @@ _DIMS = {
     "windows_seen": _FRAMES,
     "windows_target": _FRAMES,
     "windows_guess": ("window", "state", "body", "axis"),
+    "windows_branches": ("window", "branch", "state", "body", "axis"),
     "windows_input_time": ("window", "knot"),
     "windows_input_value": ("window", "knot", "actuator"),
     "probe_position": ("probe", "body", "axis"),
@@ -132,7 +138,7 @@ def write(path: str | os.PathLike, contents: Contents) -> None:
         header[part], arrays = take_apart(record, part)
         tensors |= arrays
     for part, name in _IF_ANY:
-        if header[part][name] in (None, ()):
+        if header[part].get(name, True) in (None, ()):
             del header[part][name]
     variables = {name: (_dims(name, x), x.numpy(force=True)) for name, x in tensors.items()}
     for name, values in chains.stats.items() if chains else ():

@@ -84,8 +84,8 @@ class CHNN(LearnedModel):
         self._hidden = self._settings["hidden"] if potential is None or remainder else None
 
     def _measure(self, motion: Motion) -> Scales:
-        scales, motion = super()._measure(motion), motion.hung(self.mechanism)
-        priors, position = self._settings.get("priors", {}), motion.complete_positions(200)
+        scales, priors = super()._measure(motion), self._settings.get("priors", {})
+        position = motion.completed_positions(self.mechanism, scales.noise, 200)
         if (masses := median(priors, "mass")) is not None and masses.flatten()[0] > 0:
             scales = replace(scales, unit_mass=float(masses.flatten()[0]))
         # The forces that are known in newtons give the unit of mass.

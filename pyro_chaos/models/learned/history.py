@@ -13,11 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..motion import UNRECORDED, Motion, evenly
+from ..motion import Motion, evenly
+from ..unrecorded import UNRECORDED
 from ..windows import Windows, gather, guessable
+from .filtering.branches import Branches, likeliest
 from .filtering.flow import Flow
 from .filtering.kalman import Belief
-from .filtering.passes import Filter, Rows, Stage
+from .filtering.passes import Filter, Rows, Stage, log_likelihood
 from .filtering.responses import pushes, readings, responses, smoothed, under
 from .filtering.starts import levels, screened, settled
 from .parameterisation import Parameterisation, Values
@@ -86,28 +88,49 @@ class Draws(NamedTuple):
 
 
 class History:
-    """Windows under the filter, each at the level of measurement noise that suits it."""
+    """Windows under the filter, each at the level of measurement noise that suits it.
+
+    Where a window has several branches, the draws are shared between them by their odds.
+    """
 
     def __init__(self, found: Filter, windows: Windows, draws: Draws) -> None:
-        self._filter, self._draws = found, draws
+        self._filter, self._draws, values = found, draws, draws.centre(0)
         # Through a camera, even an exact frame is not the state.
-        self._exact = is_exact(windows) & (found.params.camera is None)
-        if windows.level is None and not self._exact.all():
-            windows = screened(found, values := draws.centre(0), windows)
+        exact = is_exact(windows) & (found.params.camera is None)
+        if windows.level is None and not exact.all():
+            windows = screened(found, values, likeliest(found, values, windows))
             level = levels(found, values, windows, _RUNG).where(~is_exact(windows), 1.0)
             windows = replace(windows, level=level)
-            windows = windows.guessed(settled(found, values, windows).guess, ~self._exact)
+            windows = windows.guessed(settled(found, values, windows).guess, ~exact)
         #: With their levels, which a later history of them need not find again.
-        self.windows, self._rows = windows, found.rows(windows)
+        self.windows, self._chosen = windows, None
+        if windows.branches is not None:
+            windows, self._chosen = self._branched(windows)
+            exact = is_exact(windows) & (found.params.camera is None)
+        self._exact, self._rows = exact, found.rows(windows)
+
+    def _branched(self, windows: Windows) -> tuple[Windows, Tensor]:
+        """Copies of the windows on the branches that are drawn, and each ``(draw, window)``'s."""
+        given, count = (self._filter, self._draws.centre(0)), len(self._draws.values["noise"])
+        each = Branches.of(windows, self._filter.params.scales)
+        copies = each.windows.guessed(settled(*given, each.windows).guess, ~is_exact(each.windows))
+        odds = each.log_odds(log_likelihood(*given, self._filter.rows(copies))).softmax(1)
+        drawn = each.index.gather(1, odds.multinomial(count, replacement=True))
+        used, chosen = drawn.T.unique(return_inverse=True)
+        return copies[used], chosen
 
     def states(self, *, last: bool) -> Tensor:
         """``(draw, window, frame, 3, body × axis)``: a filter's state, and the process noise.
 
         :param last: Whether to draw only the last frame's.
         """
+        found, chosen = self._states(last), self._chosen
+        return found if chosen is None else found[torch.arange(len(found))[:, None], chosen]
+
+    def _states(self, last: bool) -> Tensor:
         flow, (values, centres, _) = self._filter.flow, self._draws
         count, members = len(values["noise"]), len(centres["noise"])
-        state, basis = (x[:, :1] for x in self._rows.fresh)
+        state, basis = (x[:, :1] for x in self._rows.fresh[:2])
         force = torch.randn(count, *basis.shape[:2], 1, basis.shape[2]).to(state) @ basis
         exact = torch.cat([state.expand(count, *state.shape), force], 3)
         if self._exact.all():

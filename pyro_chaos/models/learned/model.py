@@ -155,7 +155,8 @@ class LearnedModel(ABC):
         """Roots of the covariances about flat vectors, which ``AutoLaplace`` asks for."""
         generator = torch.Generator().manual_seed(0)
         problem = self._least_squares(Program(program, windows), generator, network=True)
-        return torch.cat([GaussNewton(problem, flat[None], generator).root for flat in members])
+        found = (GaussNewton(problem.on_branches(x), x, generator) for x in members.split(1))
+        return torch.cat([each.root for each in found])
 
     def _sample_latents(self) -> tuple[Values, torch.Size]:
         """The latents with outer plates flattened into members, and the shape of those plates."""

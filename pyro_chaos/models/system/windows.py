@@ -20,6 +20,8 @@ from ..windows import Windows, gather, guessable, usable
 _SPAN = 2.5
 # Of a history. More would slow a forecast, and fewer would leave more noise in its start.
 _MOST_FRAMES = 100
+# The nats of `Scales.remoteness` that rule a branch out, as a small swing's upturned twin is.
+_UNHEARD_OF = 5.0
 
 
 @dataclass(frozen=True, repr=False)
@@ -77,6 +79,13 @@ class SystemWindows:
     def _charted(
         cls, cut: Windows, motion: Motion, system: System, scales: Scales
     ) -> "SystemWindows":
+        if cut.branches is not None:
+            far = scales.remoteness(cut.branches)
+            if (far[:, 1:] - far[:, :1] < _UNHEARD_OF).any():
+                raise ValueError(
+                    "A coordinate is never recorded, and several positions fit the others. A "
+                    "SystemModel cannot choose between them. Record that coordinate, or use a CHNN."
+                )
         along = tangents(system.mechanism, cut.guess[:, 0])
         chart = torch.stack(
             [torch.block_diag(scales.length * moves, scales.speed * moves) for moves in along]

@@ -13,7 +13,7 @@ from scipy.stats import multivariate_normal
 import pyro_chaos as pc
 from pyro_chaos.density.model import ModelDensity
 from pyro_chaos.models.learned.filtering import kalman
-from pyro_chaos.models.learned.filtering.predictive import LOST
+from pyro_chaos.models.learned.filtering.passes import LOST
 from tests.recordings import DOUBLE, SINGLE, G, clock, double, filmed, single
 
 pytestmark = pytest.mark.long

@@ -19,6 +19,7 @@ from ....filters.factors import triangular
 from ....mechanics.batch import solve
 from ....mechanics.constraints import Custom, Rods
 from ....mechanics.manifold import tangents
+from ...windows import APART
 from ..camera import View
 from ..process_noise import Noise
 from .flow import Flow
@@ -84,17 +85,22 @@ class Innovation(NamedTuple):
     reading: Any = ()
 
 
-def chart(flow: Flow, state: Tensor) -> tuple[Tensor, Tensor]:
-    """A belief's state and basis, from ``(batch, 2, body, axis)`` in metres and seconds."""
+def chart(flow: Flow, state: Tensor, partial: Tensor | bool = False) -> tuple[Tensor, ...]:
+    """What `unknown` takes, from ``(batch, 2, body, axis)`` in metres and seconds.
+
+    :param partial: As in `Windows`. Such a state is one branch, and stands only for those near it.
+    """
     basis = tangents(flow.mechanism, state[:, 0].nan_to_num()).mT
-    return state.flatten(2) * state.new_tensor([[1.0], [flow.params.scales.time]]), basis
+    flat = state.flatten(2) * state.new_tensor([[1.0], [flow.params.scales.time]])
+    return flat, basis, 1 - torch.full_like(flat[:, 0, 0], 1 - APART) * partial
 
 
-def unknown(flow: Flow, state: Tensor, basis: Tensor, kinds: int) -> Belief:
+def unknown(flow: Flow, fresh: tuple[Tensor, ...], kinds: int) -> Belief:
     """Next to no knowledge. The state is only where the equations are first linearised."""
-    length, free = flow.params.scales.length, basis.shape[1]
-    sds = state.new_tensor([length, 3 * length, 1.0]).repeat_interleave(free)
-    root = pad(sds.diag(), (kinds * free, 0)).expand(len(state), -1, -1)
+    state, basis, width = fresh
+    length, free = flow.params.scales.length * width, basis.shape[1]
+    sds = torch.stack([length, 3 * length, torch.ones_like(length)], 1)
+    root = pad(sds.repeat_interleave(free, 1).diag_embed(), (kinds * free, 0))
     return Belief(
         state, basis, state.new_zeros(len(state), free), root, state.new_zeros(len(state))
     )

@@ -23,6 +23,8 @@ from .flow import Flow
 
 # Frames in one call. What it returns for more would fall out of the processor's cache.
 _CHUNK = 4000
+#: The nats charged for a frame at which the path has blown up: more than for any glitch.
+LOST = 1e3
 
 
 class Rows(NamedTuple):
@@ -41,7 +43,7 @@ class Rows(NamedTuple):
     """
 
     first: Tensor
-    fresh: tuple[Tensor, Tensor]
+    fresh: tuple[Tensor, ...]
     interval: Tensor
     frame: Tensor
     level: Tensor
@@ -79,7 +81,7 @@ class Filter:
         frame = windows.recorded if raw else windows.target
         frame = frame.where(windows.seen, torch.nan).flatten(3)
         frame = frame * frame.new_tensor([[1.0], [self.params.scales.time]])[: frame.shape[2]]
-        shape, fresh = windows.time.shape, kalman.chart(self.flow, windows.guess)
+        shape, fresh = windows.time.shape, kalman.chart(self.flow, windows.guess, windows.partial)
         size = 2 * self.params.mechanism.degrees_of_freedom
         unknown = frame.new_tensor(torch.nan).expand(*shape, size, size)
         own = windows.input
@@ -131,7 +133,7 @@ class Filter:
 
     def step(self, carry: tuple, row: Rows) -> tuple[tuple, Stage]:
         belief, theta, noise = carry
-        fresh = kalman.unknown(self.flow, *row.fresh, kinds=row.frame.shape[1])
+        fresh = kalman.unknown(self.flow, row.fresh, kinds=row.frame.shape[1])
         belief = map_leaves(partial(_where, row.first), fresh, belief)
         moving = row.theta if isinstance(row.theta, Tensor) else theta
         own = noise._replace(sd=noise.sd * row.level)
@@ -145,7 +147,7 @@ class Filter:
 
     def carry(self, given: tuple[Tensor, Noise], row: Rows) -> tuple:
         given = map_leaves(lambda x: x.expand(len(row.first), *x.shape[1:]), given)
-        return kalman.unknown(self.flow, *row.fresh, kinds=row.frame.shape[1]), *given
+        return kalman.unknown(self.flow, row.fresh, kinds=row.frame.shape[1]), *given
 
     def _runner(self, given: tuple[Tensor, Noise], rows: Rows) -> Runner | None:
         xs = map_leaves(lambda x: x[0, :, None], rows)
@@ -164,6 +166,16 @@ class Filter:
         xs = map_leaves(lambda x: x.transpose(0, 1), rows)
         carry = self.carry(given, map_leaves(lambda x: x[0], xs))
         return map_leaves(lambda x: x.transpose(0, 1), scan(self.step, carry, xs, route="torch")[1])
+
+
+def total(stage: Stage) -> Tensor:
+    """Each window's log-likelihood."""
+    return -(stage.innovation.misfit + stage.innovation.spread).nan_to_num(LOST, LOST, LOST).sum(1)
+
+
+def log_likelihood(found: Filter, values: Values, rows: Rows) -> Tensor:
+    """Of each window, under one member's values."""
+    return found(values, rows, lambda stage, _: total(stage))
 
 
 def held(stage: Stage, rows: Rows) -> tuple:

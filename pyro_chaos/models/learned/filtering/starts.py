@@ -11,7 +11,8 @@ from torch import Tensor
 from ...motion import Motion
 from ...windows import Windows, gather, guessable
 from ..parameterisation import Values
-from .passes import Filter
+from .branches import likeliest
+from .passes import Filter, log_likelihood
 from .responses import first_states
 
 # The frames that settle a start. Fewer could not outvote two glitches, and more only cost time.
@@ -47,7 +48,12 @@ def settled(found: Filter, values: Values, windows: Windows) -> Windows:
     """With the first states guessed by the smoother, from the frames that follow."""
     rows = found.rows(windows.head(_HEAD))
     guess = found(values, rows, lambda stage, _: first_states(found.flow, stage))
-    return windows.guessed(guess, guess.isfinite().flatten(1).all(1))
+    usable = guess.isfinite().flatten(1).all(1)
+    if windows.branches is not None:  # Near where two meet, a truer guess may lead to the other.
+        both = windows, windows.guessed(guess, usable)
+        before, after = (log_likelihood(found, values, found.rows(each)) for each in both)
+        usable &= after > before - 1
+    return windows.guessed(guess, usable)
 
 
 def screened(found: Filter, values: Values, windows: Windows) -> Windows:
@@ -68,7 +74,7 @@ def screened(found: Filter, values: Values, windows: Windows) -> Windows:
     whole = [(row, np.arange(head.num_frames)) for row in range(len(motion.time))]
     tried = gather(motion, whole, found.params.mechanism, found.params.scales)
     like = head[index.repeat(len(hidden))]
-    tried = replace(tried, trajectory=like.trajectory, input=like.input)
+    tried = likeliest(found, values, replace(tried, trajectory=like.trajectory, input=like.input))
     cost = refused(settled(found, values, tried)).where(guessable(tried), _HEAD)
     cost, best = (cost.reshape(hidden.shape[:2]) + hidden.sum(2)).min(0)
     # Where most frames are refused either way, the noise or the model is at fault.

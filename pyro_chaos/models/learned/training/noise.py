@@ -10,8 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..filtering.passes import Rows, Stage, held
-from ..filtering.predictive import LOST
+from ..filtering.passes import LOST, Rows, Stage, held
 from ..process_noise import GROWTH, SIZE, TIME
 from .problem import Problem
 
@@ -20,6 +19,8 @@ FOR_NOISE = 8000
 # Of a log. A smaller difference would show the integrator's changes of step.
 _DIFFERENCE = 0.01
 _ITERATIONS, _LONGEST_STEP = 8, 4.0
+# The heavy tails keep a frame's score well below this, unless the filter is lost and so erratic.
+_WILDEST = 100.0
 # The nats that process noise must gain. With fewer, chance would blur a right model's forecasts.
 _CHANCE = 3.0
 
@@ -82,8 +83,10 @@ def fit_noise(problem: Problem, flat: Tensor, absorbed: float, *, move: bool = T
         start, x, rows = here, here.x, fresh.holding(here.verdicts)
         near = [terms(x + _DIFFERENCE * axis, rows) for axis in torch.eye(len(x)).to(x)]
         scores, by_prior, by_spread = (
-            torch.stack([each[k] - here[k] for each in near]) / _DIFFERENCE for k in (1, 2, 3)
+            torch.stack([getattr(each, name) - getattr(here, name) for each in near]) / _DIFFERENCE
+            for name in ("loss", "prior", "spread")
         )
+        scores = scores.clamp(-_WILDEST, _WILDEST)
         information, gradient = scores @ scores.T, scores.sum(1) + by_prior
         curvature = information + scale.pow(-2).diag()
         if problem.remainder:

@@ -9,8 +9,8 @@ from torch import Tensor
 from ....optim.marquardt import Misfit
 from ....runtime.devices import CPU
 from ...windows import Windows, project_frames
-from ..filtering.passes import Filter, Rows, Stage, filter_of, held
-from ..filtering.predictive import LOST
+from ..filtering.branches import likeliest
+from ..filtering.passes import LOST, Filter, Rows, Stage, filter_of, held
 from ..filtering.responses import pushes, readings, responses, under
 from ..filtering.starts import levels, screened, settled
 from ..parameterisation import Parameterisation, Values
@@ -95,6 +95,11 @@ class Problem:
         return replace(
             self, windows=replace(windows, target=target, recorded=windows.recorded + noise)
         )
+
+    def on_branches(self, flat: Tensor) -> "Problem":
+        """With each window on the branch that is likeliest under these unknowns."""
+        windows = likeliest(self.filter, self.params.constrain(flat), self.windows)
+        return replace(self, windows=windows)
 
     def readied(self, flat: Tensor, exact: bool) -> "Problem":
         """Without glitches in the windows' first frames, with better guesses of their states, and

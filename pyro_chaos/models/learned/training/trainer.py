@@ -114,7 +114,10 @@ class Trainer:
         given = {k: x for k, x in params.start().items() if k in params.priors}
         start = {name: params.priors[name].transform.inv(x) for name, x in given.items()}
         flat = torch.cat([start.get(k, p.loc).flatten() for k, p in params.priors.items()])
-        member = _noisier(params, Member(flat[None], seed), 0.1, 0.003)
+        # A filter that is lost among branches does not find its way back.
+        process = 0.1 if problem.windows.branches is None else 1.0
+        member = _noisier(params, Member(flat[None], seed), process, 0.003)
+        problem = problem.on_branches(member.flat)
         windows = screened(problem.filter, params.constrain(member.flat), problem.windows)
         now = Progress(replace(problem, windows=windows), [member])
         return self._with_network(now) if params.needs_network else now
@@ -132,7 +135,8 @@ class Trainer:
         spent = "iterations" if len(losses) >= min(max(_WORK / max(work, 1), 10), 100) else None
         ended = "convergence" if all(each.calm >= patience for each in members) else spent
         done = now.iterations + 1
-        return replace(now, members=members, losses=losses, iterations=done, stopped_by=ended)
+        now = replace(now, members=members, losses=losses, iterations=done, stopped_by=ended)
+        return now if now.whole else replace(now, problem=now.problem.on_branches(now.best.flat))
 
     def cut_short(self, now: Progress, reason: str) -> Progress:
         """The end of training. Members that were still to be randomised get one iteration."""
