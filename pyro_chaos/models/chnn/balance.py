@@ -119,7 +119,9 @@ def intervals(
     if (span + 1) * kinds < 3:
         return torch.empty(0), torch.empty(0), torch.empty(0)
     margin = max(span - inside, 0) // 2
-    first = (rows[span:] == rows[:-span]).nonzero()[:: span - 2 * margin]
+    # Counted within each trajectory, or most short clips would be stepped over.
+    place = torch.arange(len(rows)) - torch.searchsorted(rows.contiguous(), rows.contiguous())
+    first = ((rows[span:] == rows[:-span]) & (place[:-span] % (span - 2 * margin) == 0)).nonzero()
     chosen = first[evenly(len(first), limit)] + torch.arange(span + 1)
     time, state = (part[rows[chosen], frames[chosen]] for part in (motion.time, motion.state))
     half = (time[:, -1:] - time[:, :1]) / 2
