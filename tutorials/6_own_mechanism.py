@@ -5,7 +5,7 @@
 # geometry, and you know gravity. Yet the rig does not move as it should.
 #
 # This tutorial describes a mechanism that is not a chain of rods, gives the model the physics that
-# we know, and lets a network learn the rest. We then look at what it learned, and find the missing
+# we know, and lets it learn the rest. We then look at what it learned, and find the missing
 # force. Finally, we train the model with Pyro's own tools in place of `pc.fit`.
 
 # %%
@@ -108,7 +108,8 @@ print(f"held-back clips inside the 90% intervals: {first.recalibration.coverage_
 #
 # ## Learning the remainder
 #
-# `remainder=True` keeps the known potential, and adds a network to it.
+# `remainder=True` keeps the known potential, and learns a correction to it: a uniform field, any
+# [point sources](../docs/maths.md#point-sources) that the data show, and a network for the rest.
 
 # %%
 open_minded = pc.CHNN(mechanism, potential=gravity, remainder=True)
@@ -118,7 +119,7 @@ print(f"held-back clips inside the 90% intervals: {second.recalibration.coverage
 
 # %% [markdown]
 # The process noise is gone, so nothing is left to explain. The price is that we lose the scale
-# of the masses. The network can mimic gravity, so a heavier rig with a stronger pull would move
+# of the masses. The field can mimic gravity, so a heavier rig with a stronger pull would move
 # alike, and only the ratio of the masses is still known. The wide error bars say so.
 #
 # Does it forecast? Both models get the first frames of new, longer runs.
@@ -140,9 +141,10 @@ plt.show()
 
 # %% [markdown]
 # With gravity alone the forecast is soon wrong, and its wide bands say so. With the remainder, the
-# error is a few millimetres, and the narrow bands still contain the truth.
+# error is a few millimetres. Its narrow bands hold the truth less often than they should, because
+# the twelve runs share the error of one fit. With other clips they may as well hold it too often.
 #
-# ## What did the network learn?
+# ## What did it learn?
 #
 # `potential` gives draws of the energy at any poses, relative to the first. We scale each draw to
 # joules by the known mass of the bead, and subtract gravity. The same `num_samples` and `seed` give
@@ -178,10 +180,9 @@ plt.show()
 # There is a well, about 0.1 J deep, and it moves to smaller angles as the bead moves right. So it
 # belongs to a place and not to the joint: something near x = 0.25 m pulls the bob.
 #
-# The well has the right place and depth, but its shoulders lie outside the bands. So small a
-# network cannot quite form it, and the masses make up the difference: their ratio is about 1% off,
-# which is several of its own sds. The motion is predicted far better than it is explained. Once you
-# have guessed the force, give its form as a known potential, as we do next.
+# The model found it as a point source. Its bands are narrow where the clips went, and widen
+# beyond, where the shape is a guess. Once you have recognised a force, give its form as a known
+# potential, as we do next. That also brings back the scale of the masses.
 #
 # ## Pyro's own tools
 #

@@ -179,7 +179,7 @@ def _fit_least_squares(
             with run.interruptible(lambda: lost), run.budget.part("recalibration"):
                 recalibration = recalibrate(params, mixture, recordings)
         if mixture.gaussians is not None:
-            guide._spread.mul_(recalibration.weights)
+            trained.recalibrated(guide, recalibration.weights)
             mixture = _snapshot(guide)
 
     if trained.stopped_by != "interrupt":

@@ -29,6 +29,7 @@ class Trained:
     :param windows: Those that were fitted.
     :param excess: The best member's `excess_variance`.
     :param stride: They have one frame in so many of those that were given.
+    :param unheld: As in `GaussNewton`, for each member that has a Gaussian.
     """
 
     windows: Windows
@@ -36,6 +37,14 @@ class Trained:
     stopped_by: str | None
     excess: float
     stride: int
+    unheld: Tensor | None
+
+    def recalibrated(self, guide: MemberGuide, factor: float) -> None:
+        """Scale a guide's Gaussians. Beside a network, which can stand in for a wrong mass, good
+        forecasts do not vouch for the masses, and so do not narrow them."""
+        guide._spread.mul_(factor)
+        if self.unheld is not None:
+            guide._root[..., : self.unheld.shape[-1]] = self.unheld / min(factor, 1)
 
 
 def train(
@@ -95,7 +104,7 @@ def _from_starts(now: Progress, starts: Values, size: int) -> Progress:
 
 
 def _fill(guide: MemberGuide, end: Progress, groups: Groups, gaussians: bool) -> Trained:
-    members, problem = end.members, end.stage
+    members, problem, unheld = end.members, end.stage, None
     with solving(route="torch"):  # One frame shows the sites, and is not worth compiling for.
         guide._set_up((problem.windows[:1].head(1),), {})
     guide._place(torch.cat([member.flat for member in members]))
@@ -106,7 +115,8 @@ def _fill(guide: MemberGuide, end: Progress, groups: Groups, gaussians: bool) ->
     if gaussians:
         kept = [end.best if bad else member for member, bad in zip(members, poor, strict=True)]
         found = groups.each(partial(_gauss_newton, problem, guide._sgd_steps), kept)
-        roots, iterates, on_ridge = zip(*found, strict=True)
+        roots, iterates, on_ridge, columns = zip(*found, strict=True)
+        unheld = torch.cat(columns)
         guide._set_covariance(torch.cat(roots), torch.cat(iterates, 1))
         if any(on_ridge):
             driven = problem.params.actuators
@@ -119,11 +129,11 @@ def _fill(guide: MemberGuide, end: Progress, groups: Groups, gaussians: bool) ->
                 UserWarning,
             )
     excess = excess_variance(problem, end.best.share, end.best.determined)
-    return Trained(problem.windows, end.iterations, end.stopped_by, excess, end.stride)
+    return Trained(problem.windows, end.iterations, end.stopped_by, excess, end.stride, unheld)
 
 
-def _gauss_newton(problem: Problem, steps: int, member: Member) -> tuple[Tensor, Tensor, bool]:
+def _gauss_newton(problem: Problem, steps: int, member: Member) -> tuple:
     generator = torch.Generator().manual_seed(member.seed)
     found = GaussNewton(problem, member.flat, generator)
     iterates = sgd_iterates(member.flat, found.root, *found.gradients(), steps, generator)
-    return found.root, iterates, found.on_ridge
+    return found.root, iterates, found.on_ridge, found.unheld

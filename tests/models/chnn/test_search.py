@@ -14,9 +14,12 @@ from pyro_chaos.mechanics.potential import Potential
 from pyro_chaos.mechanics.simulation import simulate
 from pyro_chaos.mechanics.systems.catalogue import CASES
 from pyro_chaos.mechanics.systems.pendulums import MagneticPendulum
+from pyro_chaos.models.chnn import search
+from pyro_chaos.models.chnn.balance import intervals
 from pyro_chaos.models.chnn.search import estimate
 from pyro_chaos.models.motion import Motion
 from pyro_chaos.models.scales import Scales
+from tests.recordings import DOUBLE, MASSES, clock, double, filmed
 
 pytestmark = pytest.mark.long
 
@@ -135,3 +138,32 @@ def test_friction_is_not_taken_for_a_source_in_dense_frames():
     torch.testing.assert_close(found.mass, mass / mass[0, 0], atol=1e-3, rtol=0)
     assert float(found.friction[3, 1] * mass[0, 0]) == pytest.approx(0.2, rel=0.01)
     assert float(found.friction[1, 2] * mass[0, 0]) == pytest.approx(0.05, rel=0.01)
+
+
+@cache
+def clips_near_a_magnet():
+    """A double pendulum, in many clips that are each too short for two intervals."""
+
+    def potential(x):
+        pull = 0.2 * ((x[1] - x.new_tensor([0.4, -1.5])).square().sum() + 0.4**2) ** -0.5
+        return 9.81 * (x[0, 1] + 0.5 * x[1, 1]) - pull
+
+    system, starts = pc.System(DOUBLE, MASSES, potential), double(200, clock(2)).isel(frame=0)
+    return filmed(system.simulate(starts.position.values, 0, clock(8)), 2e-4)
+
+
+def test_every_short_clip_is_used():
+    motion = Motion.read(clips_near_a_magnet(), DOUBLE, "data")
+    runs = intervals(motion, DOUBLE, Scales.measure(motion, DOUBLE), 1000)[1]
+    assert set(runs.tolist()) == set(range(200))
+    (source,) = regress(DOUBLE, clips_near_a_magnet()).sources
+    assert source.body == 1 and np.hypot(*(source.centre.numpy() - [0.4, -1.5])) < 0.1
+
+
+def test_a_network_that_stands_in_for_a_source_leaves_the_masses_in_doubt(monkeypatch):
+    monkeypatch.setattr(search, "_search", lambda regression, fit, *_: fit)
+    posterior = pc.fit(pc.CHNN(DOUBLE), clips_near_a_magnet(), progress=False)
+    table = posterior.summary()
+    assert "g" not in table.index
+    for name, truth in {"mass[1, 1]": 0.5, "mass[0, 1]": 0.0}.items():
+        assert abs(table["mean"][name] - truth) < 3 * table["sd"][name] < 0.02

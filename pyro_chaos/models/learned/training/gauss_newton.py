@@ -70,7 +70,16 @@ class GaussNewton:
         if ((sd > _LOOSE) | (bend > 1))[:, logs].any():
             held = hold(precision + frozen, logs)
             precision, self.on_ridge = precision + held, bool((held > _HELD).any())
-        self._precision = (precision + hold(precision, curved)) / scale.square()
+        precision = precision + (held := hold(precision, curved))
+        self._precision = precision / scale.square()
+        #: With a network, first columns for the root with which the masses vary as if no weight
+        #: were held. The weights then follow them, which so few moves allow. Otherwise none.
+        self.unheld = self.root[..., :0]
+        if problem.network and "mass" in params.slices:
+            root = scale.unsqueeze(-1) * covariance_root(
+                curvature, precision - held * problem.inner
+            )
+            self.unheld = root[..., : params.slices["mass"].stop].clone()
 
     def _nonlinearity(self, generator: torch.Generator) -> float:
         """The loss that a draw has beyond the linearisation's, in nats."""

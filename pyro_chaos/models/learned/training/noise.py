@@ -113,9 +113,9 @@ def fit_noise(problem: Problem, flat: Tensor, absorbed: float, *, move: bool = T
         if start.total - here.total < 2:
             break
     # Steps would near no process noise at all only slowly, or stop at a lesser mode on the way.
-    x = here.x
-    if move and share > 1e-6 and terms(x.where(~sizes, loc)).total < here.total + _CHANCE:
-        x, share = x.where(~sizes, loc), 0.0
+    x, none = here.x, here.x.where(~sizes, loc)
+    if move and not x.equal(none) and terms(none).total < here.total + _CHANCE:
+        x, share = none, 0.0
     return FittedNoise(placed(x), information, min(max(share, 0.0), 1.0))
 
 
