@@ -88,6 +88,16 @@ def places(mechanism: Mechanism) -> Sequence[int]:
     return [body for body, *_ in mechanism.sliders] + [mechanism.num_bodies + k for k in joints]
 
 
+def rotor_energy(
+    mechanism: Mechanism, inertia: Tensor, position: Tensor, velocity: Tensor
+) -> Tensor:
+    """From ``(..., body, axis)`` to ``(...)``, with an inertia for each slider and joint."""
+    x, v = (points.reshape(-1, *points.shape[-2:], 1) for points in (position, velocity))
+    rates = [v[:, [body for body, *_ in mechanism.sliders]], Joints(mechanism).rates(x, v)]
+    squares = torch.cat([rate.square().sum((2, 3)) for rate in rates], 1)
+    return (squares @ inertia / 2).reshape(position.shape[:-2])
+
+
 def _friction(mobility: Tensor, pulled: Tensor, braking: Tensor, limit: Tensor) -> Tensor:
     """−τ, by Gauss–Seidel from what holds every place. So it is exact if all of them stick.
 

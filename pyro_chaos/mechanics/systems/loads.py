@@ -61,13 +61,3 @@ def loaded(
     law = viscous.new_tensor([name == "viscous" for name in LAWS])
     coefficients = (viscous @ channels[own]).outer(law)[None]
     return dynamics.plus(partial(friction.force, coefficients))
-
-
-def rotor_energy(
-    mechanism: Mechanism, inertia: Tensor, position: Tensor, velocity: Tensor
-) -> Tensor:
-    """``(..., body, axis)`` to ``(...)``."""
-    x, v = (points.reshape(-1, *points.shape[-2:], 1) for points in (position, velocity))
-    rates = [v[:, [body for body, *_ in mechanism.sliders]], Joints(mechanism).rates(x, v)]
-    squares = torch.cat([rate.square().sum((2, 3)) for rate in rates], 1)
-    return (squares @ inertia / 2).reshape(position.shape[:-2])

@@ -15,6 +15,7 @@ from ...runtime.limits import check_memory
 from ..actuators import Actuator, Actuators
 from ..constraints import differentiating
 from ..drive import Drive, checked_input
+from ..drivetrain import rotor_energy
 from ..dynamics import Dynamics
 from ..inputs import Inputs
 from ..manifold import check_shape
@@ -22,7 +23,7 @@ from ..mechanism import Mechanism, check_mechanism
 from ..parameters import Values, check_mass, checked, each
 from ..potential import Potential
 from ..simulation import MAX_STEPS, simulate
-from .loads import SHARP, SMOOTH, checked_loads, loaded, rotor_energy
+from .loads import SHARP, SMOOTH, checked_loads, loaded
 from .starts import checked_start
 
 

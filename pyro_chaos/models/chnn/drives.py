@@ -5,7 +5,6 @@ from torch import Tensor
 from torch.distributions.transforms import identity_transform
 
 from ...mechanics.actuators import Actuators, Torque
-from ...mechanics.batch import batch_last
 from ...mechanics.drivetrain import Drivetrain
 from ...mechanics.friction import Friction
 from ...mechanics.joints import Joints
@@ -65,13 +64,10 @@ class Drives:
         self, values: Values, sticking: Friction | None
     ) -> tuple[Values, Drivetrain | None]:
         """The values with only the friction that is left to be a force, and the rest."""
-        dry = rotor = None
+        dry, rotor = None, self.rotor(values) if self.rotors else None
         if sticking:
             smooth, dry = sticking.sticking(values["friction"])
             values = values | {"friction": smooth}
-        if self.rotors:
-            rotor = values["rotor"] @ self._at_joints.to(values["rotor"])
-            rotor = torch.nn.functional.pad(rotor, (len(self._mechanism.sliders), 0))
         if rotor is None and dry is None:
             return values, None
         return values, Drivetrain(self._mechanism, rotor, dry, _RELAXATION * self._scales.time)
@@ -81,9 +77,7 @@ class Drives:
         shares = values["pivot_share"] @ self._at_bodies.to(mass) if len(self._at_bodies) else 0
         return mass.sum(-1) + shares * mass.diagonal(dim1=-2, dim2=-1)
 
-    def rotor_energy(self, values: Values, position: Tensor, velocity: Tensor) -> Tensor | float:
-        """One member's, at states ``(point, body, axis)``."""
-        if not self.rotors:
-            return 0.0
-        rates = self._joints.rates(batch_last(position), batch_last(velocity))[:, 0]
-        return (values["rotor"] @ self._at_joints @ rates.square())[0] / 2
+    def rotor(self, values: Values) -> Tensor:
+        """The inertias ``(member, place)`` of a model that has :attr:`rotors`."""
+        at_joints = values["rotor"] @ self._at_joints.to(values["rotor"])
+        return torch.nn.functional.pad(at_joints, (len(self._mechanism.sliders), 0))

@@ -9,7 +9,7 @@ from torch.distributions.transforms import identity_transform
 
 from ...mechanics.actuators import Actuators
 from ...mechanics.batch import batch_last
-from ...mechanics.drivetrain import places
+from ...mechanics.drivetrain import places, rotor_energy
 from ...mechanics.dynamics import Dynamics
 from ...mechanics.friction import LAWS, Friction
 from ...mechanics.mechanism import Mechanism
@@ -192,7 +192,8 @@ class Hamiltonian(Parameterisation):
         energy = (velocity * (self.mass(values)[:, None] @ velocity)).sum((2, 3)) / 2
         for member, points in enumerate(position):
             own = {name: x[member : member + 1] for name, x in values.items()}
-            energy[member] += self.drives.rotor_energy(own, points, velocity[member])
+            for inertia in self.drives.rotor(own) if self.drives.rotors else ():
+                energy[member] += rotor_energy(self.mechanism, inertia, points, velocity[member])
             energy[member] += self.potential(own, points)[0] - self.potential(own, origin[None])[0]
         return energy.reshape(state.shape[:-3]) + (self._known.value(origin) if self._known else 0)
 

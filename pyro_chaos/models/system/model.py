@@ -20,7 +20,7 @@ from ...mechanics.parameters import each
 from ...mechanics.systems.system import System
 from ...results.forecasts import posterior_draws
 from ...results.tree import ArviZData
-from ..motion import check_inputs
+from ..motion import check_inputs, check_order
 from ..scales import Scales
 from .equations import Equations
 from .forecast import forecast
@@ -98,6 +98,7 @@ class SystemModel:
         """
         windows = SystemWindows.cut(data, self.system, window)
         self._scales = self._scales or windows.scales
+        check_order(self._scales.input_names, data=data)
         return windows
 
     def __call__(self, windows: SystemWindows, observe: bool = True) -> dict[str, Tensor]:
@@ -149,6 +150,7 @@ class SystemModel:
         """
         if (scales := self._scales) is None:
             raise ValueError("The model has met no data. Call prepare on those that were fitted.")
+        check_order(scales.input_names, history=history, input=input)
         equations = self._equations(scales)
         known = {name: x for name, x in self._noises.items() if isinstance(x, Tensor)}
         found = posterior_draws(result, num_samples, {*equations.ranks, "noise"} - set(known))

@@ -1,7 +1,7 @@
 """Recordings cut for a model that samples each window's start."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from ...mechanics.drive import Drive
 from ...mechanics.manifold import tangents
 from ...mechanics.parameters import each
 from ...mechanics.systems.system import System
-from ..motion import Motion
+from ..motion import Motion, input_names
 from ..scales import Scales
 from ..windows import Windows, gather, guessable, usable
 
@@ -47,7 +47,7 @@ class SystemWindows:
     def cut(cls, data: xr.Dataset, system: System, window: float | None) -> "SystemWindows":
         mechanism = system.mechanism
         motion = Motion.read(data, mechanism, "data", len(system.actuators))
-        scales = Scales.measure(motion, mechanism)
+        scales = replace(Scales.measure(motion, mechanism), input_names=input_names(data))
         span = _SPAN * scales.time if window is None else each("window", window, positive=True)
         least, runs = motion.fewest_frames, motion.runs(motion.seen, longest_gap=span / 2)
 

@@ -86,3 +86,19 @@ def test_inputs_are_never_ignored():
         pc.lyapunov_spectrum(driven.system, data)
     with pytest.raises(ValueError, match="follows the free motion"):
         pc.perturbed_rollouts(driven.system, data, [1.0])
+
+
+def test_named_inputs_in_another_order_are_refused():
+    system = pc.CartPole(actuators=[pc.Force(0, (1, 0)), pc.Torque(0)])
+    pushes = np.random.default_rng(0).normal(size=(25, 2))
+    data = system.simulate(*system.random_starts(1, seed=0), TIME[:25], input=pushes)
+    data = data.assign_coords(actuator=["cart", "pole"])
+    model, swapped = pc.SystemModel(system, MASSES), data.isel(actuator=[1, 0])
+    model.prepare(data)
+    for call in (
+        lambda: model.prepare(swapped),
+        lambda: model.forecast(None, swapped, TIME[1:3], input=0),
+        lambda: model.forecast(None, data, TIME[1:3], input=swapped.input[0, :2]),
+    ):
+        with pytest.raises(ValueError, match=r"in the order \['cart', 'pole'\]"):
+            call()

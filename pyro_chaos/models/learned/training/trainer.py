@@ -90,7 +90,7 @@ class Progress:
 
     def restored(self, state: dict[str, Any]) -> "Progress":
         network, changed = state["problem"]
-        windows = replace(self.problem.windows.every(state["stride"]), **changed)
+        windows = replace(self.problem.windows.every(state.get("stride", 1)), **changed)
         problem = replace(self.problem, network=network, windows=windows)
         members = [Member(*member) for member in state["members"]]
         return replace(Progress(**state), problem=problem, members=members)
