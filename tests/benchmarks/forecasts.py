@@ -96,7 +96,7 @@ def film(seed, draws, *, guide="default"):
 def encoder(seed, draws, *, pieces_fitted=None, following=False):
     """Fit the pieces marked ``id``, and run each marked ``val`` from its first sample.
 
-    Coverage is of forecasts from the positions in a piece's first 0.5 s, and in the next 0.5 s.
+    Coverage is of forecasts from 0.5 s of positions, at 11 places in each piece.
 
     :param pieces_fitted: Fit only so many in a row, which begin at a place that the seed picks.
     :param following: Test on the four pieces after those, and not on the far slower ``val``.
@@ -126,7 +126,7 @@ def encoder(seed, draws, *, pieces_fitted=None, following=False):
         for part in (forecast.mean("draw"), truth)
     )
     row["angle RMSE"] = np.sqrt(np.mean(np.angle(np.exp(1j * (found - true))) ** 2))
-    cases = np.concatenate([truth.position.values[:, k : k + 430] for k in (0, 100)])
+    cases = np.concatenate([truth.position.values[:, k : k + 430] for k in range(0, 101, 10)])
     return row | from_history(posterior, cases, 1 / 200, 100, [0, 0.25, 0.75, 1.65], draws, seed)
 
 
