@@ -18,7 +18,8 @@ from ..runtime.devices import CPU
 from .futures import Futures
 from .split import MAX_CASES, Split
 
-_DRAWS = 16
+# Draws for a first factor, and for the last. With fewer, that would vary by over a tenth by chance.
+_DRAWS, _MORE_DRAWS = 16, 40
 # The independent points that a stretch is worth, and the prior sd of the factor's log. Raising
 # either lets a few stretches rescale a posterior that was right.
 _WORTH, _PRIOR = 3, 0.5
@@ -74,30 +75,43 @@ def recalibrate(params: Parameterisation, posterior: Mixture, recordings: Split)
     # Exact states need no history, and so leave more of a stretch to forecast.
     exact = recordings.motion.has_velocity and noise.sd < 30 * NOISE_FLOOR * params.scales.length
     past, future = _cases(params, noise, recordings.motion, held, bool(exact))
-    if not len(past) or not (errors := _errors(params, posterior, past, future)).numel():
+    if not len(past):
         return found
-    error, of_members, of_noise, of_start, scalable = errors
-
-    def scores(logs: Tensor) -> tuple[Tensor, Tensor]:
-        """The cost and the coverage of each pair of logs: of ``weights``, and of `louder`."""
-        weights, louder = (2 * logs).exp().T[..., None]
-        variance = louder * (of_noise + weights.clamp(min=1) * of_start) + weights * scalable
-        miss = error.abs().clamp(min=1e-300).log() - (of_members + variance).log() / 2
-        inside = ((miss := miss - math.log(_Z)) < 0).to(miss)
-        # The quantile loss in log |error| is blind to units and outliers. 0.265 makes it nats.
-        cost = (miss * (_LEVEL - inside)).mean(1) * _WORTH * len(held) / 0.265
-        return cost + (logs / _PRIOR).square().sum(1) / 2, inside.mean(1)
-
-    best, grid = error.new_zeros(2), torch.arange(-40, 61).to(error) / 20
-    for which in (0, 1, 0, 1, 0):
-        tried = best.repeat(len(grid), 1)
-        tried[:, which] = grid.clamp(min=0) if which else grid
-        best = tried[scores(tried)[0].argmin()]
-    weights, louder = best.exp().tolist()
-    before, after = scores(torch.stack([0 * best, best]))[1].tolist()
+    errors = _Errors(params, posterior, past, future)
+    if not (unadjusted := errors(1.0, _DRAWS)).numel():
+        return found
+    # The draws do not spread quite in proportion to the factor, so it is found again from near it.
+    near = errors(float(_best(unadjusted, len(held))[0].exp()), _MORE_DRAWS)
+    near = near if near.numel() else unadjusted
+    weights, louder = (best := _best(near, len(held))).exp().tolist()
+    before, after = (
+        float((_misses(each, logs[None]) < 0).double().mean())
+        for each, logs in ((unadjusted, 0 * best), (near, best))
+    )
     found = replace(found, weights=weights, start=1.0 if exact else louder * max(weights, 1.0))
     found = replace(found, stretches=len(held), held_back=True)
     return replace(found, coverage_before=before, coverage_after=after)
+
+
+def _misses(errors: Tensor, logs: Tensor) -> Tensor:
+    """The log of each error over its interval's reach, for pairs of logs of the two factors."""
+    error, of_members, of_noise, of_start, scalable = errors
+    weights, louder = (2 * logs).exp().T[..., None]
+    variance = louder * (of_noise + weights.clamp(min=1) * of_start) + weights * scalable
+    return (error.abs().clamp(min=1e-300) / _Z).log() - (of_members + variance).log() / 2
+
+
+def _best(errors: Tensor, stretches: int) -> Tensor:
+    """The logs of ``weights`` and of `Recalibration.louder`."""
+    best, grid = errors.new_zeros(2), torch.arange(-40, 61).to(errors) / 20
+    for which in (0, 1, 0, 1, 0):
+        tried = best.repeat(len(grid), 1)
+        tried[:, which] = grid.clamp(min=0) if which else grid
+        miss = _misses(errors, tried)
+        # The quantile loss in log |error| is blind to units and outliers. 0.265 makes it nats.
+        cost = (miss * (_LEVEL - (miss < 0).to(miss))).mean(1) * _WORTH * stretches / 0.265
+        best = tried[(cost + (tried / _PRIOR).square().sum(1) / 2).argmin()]
+    return best
 
 
 def _cases(
@@ -120,34 +134,49 @@ def _cases(
     return past[usable], future[usable]
 
 
-def _errors(params: Parameterisation, posterior: Mixture, past: Windows, future: Windows) -> Tensor:
-    """``(5, point)``: the errors, and their variances from the members, from the measurement noise,
-    from the start, and from the weights and the process noise."""
-    centres, times = posterior.loc[:_DRAWS], future.time[:, 1:] - past.time[:, -1:]
-    input = future.input.since(past.time[:, -1]) if future.input else None
+class _Errors:
+    """Those of forecasts from each ``past``, beside the variances that the posterior gives them."""
 
-    def paths(draws: Tensor, *spread: float) -> tuple[Tensor, Windows]:
-        futures = Futures(params, draws, posterior.loc, spread)
-        start, ready = futures.starts(past)
-        return torch.cat([path for _, path in futures.paths(start, times, CPU, input)]), ready
+    def __init__(
+        self, params: Parameterisation, posterior: Mixture, past: Windows, future: Windows
+    ) -> None:
+        self._params, self._posterior, self._past, self._future = params, posterior, past, future
+        centres = posterior.loc[:_MORE_DRAWS]
+        self._central = central = self._paths(centres, 0, 0)
+        state = central[:1].flatten(-2) * central.new_tensor([[1.0], [params.scales.time]])
+        sd = Noise.of(params.constrain(centres[:1]), params).measurement(state, params)
+        position, level = central[:, :, :, 0], self._past.levels * ~is_exact(past)
+        sd = sd[0, :, :, 0].reshape(position.shape[1:]) * level[:, None, None, None]
+        if params.scales.on_constraints:
+            along = tangents(params.mechanism, position[0].nan_to_num())
+            sd = sd * along.norm(dim=-1).reshape(sd.shape)
+        error = position.mean(0) - future.recorded[:, 1:, 0]
+        of_start = self._variance(centres[torch.arange(_DRAWS) % len(centres)], 1, 0)
+        self._parts = error, position.var(0, correction=0), sd**2, of_start
 
-    (central, past), own = paths(centres, 0, 0), torch.arange(_DRAWS) % len(centres)
-    of_start, scalable = (
-        (paths(*given)[0] - central[own])[:, :, :, 0].square().nanmean(0)
-        for given in ((centres[own], 1, 0), (posterior.stratified(_DRAWS), 0, 1))
-    )
-    state = central[:1].flatten(-2) * central.new_tensor([[1.0], [params.scales.time]])
-    sd = Noise.of(params.constrain(centres[:1]), params).measurement(state, params)
-    central = central[:, :, :, 0]
-    sd = (
-        sd[0, :, :, 0].reshape(scalable.shape)
-        * (past.levels * ~is_exact(past))[:, None, None, None]
-    )
-    if params.scales.on_constraints:
-        sd = sd * tangents(params.mechanism, central[0].nan_to_num()).norm(dim=-1).reshape(sd.shape)
-    error, fixed = central.mean(0) - future.recorded[:, 1:, 0], central.var(0, correction=0)
-    # Larger errors no longer grow in proportion to their causes.
-    total = fixed + sd**2 + of_start + scalable
-    kept = future.seen[:, 1:, 0] & error.isfinite() & (total > 0)
-    kept &= total < (0.2 * params.scales.length) ** 2
-    return torch.stack([error, fixed, sd**2, of_start, scalable])[:, kept]
+    def __call__(self, factor: float, count: int) -> Tensor:
+        """``(5, point)``: the errors, and their variances from the members, from the measurement
+        noise, from the start, and from the weights and the process noise.
+
+        The last is that of so many draws at this factor on their spread, over its square.
+        """
+        draws, loc = self._posterior.stratified(count), self._posterior.loc
+        draws = loc[torch.arange(count) % len(loc)].lerp(draws, factor)
+        scalable = self._variance(draws, 0, factor)
+        # Larger errors no longer grow in proportion to their causes.
+        total = sum(self._parts[1:], scalable)
+        kept = self._future.seen[:, 1:, 0] & self._parts[0].isfinite() & (total > 0)
+        kept &= total < (0.2 * self._params.scales.length) ** 2
+        return torch.stack([*self._parts, scalable / factor**2])[:, kept]
+
+    def _variance(self, draws: Tensor, *spread: float) -> Tensor:
+        own = self._central[torch.arange(len(draws)) % len(self._central)]
+        return (self._paths(draws, *spread) - own)[:, :, :, 0].square().nanmean(0)
+
+    def _paths(self, draws: Tensor, *spread: float) -> Tensor:
+        future, now = self._future, self._past.time[:, -1]
+        futures = Futures(self._params, draws, self._posterior.loc, spread)
+        start, self._past = futures.starts(self._past)
+        input = future.input.since(now) if future.input else None
+        paths = futures.paths(start, future.time[:, 1:] - now[:, None], CPU, input)
+        return torch.cat([path for _, path in paths])
