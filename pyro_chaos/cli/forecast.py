@@ -12,7 +12,6 @@ import xarray as xr
 from ..experiments.replay import forecast_under
 from ..experiments.scores import LEVEL, default_tolerance
 from ..learning.posterior import Posterior, load
-from ..mechanics.manifold import check_fit
 from ..models.learned.history import last_frames
 from ..models.motion import Motion
 from ..results.draws import ordered, quantiles
@@ -102,7 +101,7 @@ def _check(posterior: Posterior, history: xr.Dataset, name: str) -> None:
     """One file at a time: among many, a file of another pendulum would pass for glitches."""
     params = posterior.model._parameterisation
     motion = Motion.read(history, params.mechanism, name, params.num_inputs)
-    check_fit(params.mechanism, motion.complete_positions(), name, params.scales.noise)
+    motion.check_fit(params.mechanism, name, params.scales.noise)
     try:
         last_frames(motion, params)
     except ValueError as error:

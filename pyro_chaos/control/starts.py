@@ -67,7 +67,7 @@ class Start:
                 f"start has {len(motion.time)} trajectories, and a plan is for one. Pick it, as in "
                 "start.isel(trajectory=[0])."
             )
-        check_fit(mechanism, motion.complete_positions(), "start", params.scales.noise)
+        motion.check_fit(mechanism, "start", params.scales.noise)
         past, now = last_frames(motion, params, posterior._spacing)
         if past.time[0, -1] < now[0]:
             raise ValueError("The last frame of start shows nothing. End it at one that does.")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..mechanics.drive import checked_input, over_horizons
 from ..mechanics.inputs import Inputs
-from ..mechanics.manifold import check_fit, project
+from ..mechanics.manifold import project
 from ..models.learned.history import last_frames
 from ..models.learned.parameterisation import Parameterisation, Values
 from ..models.learned.process_noise import Noise
@@ -37,7 +37,7 @@ def forecast(
     motion = Motion.read(history, params.mechanism, "history", params.num_inputs)
     ahead = checked_horizon(horizon, params.scales.time)
     check_size((2, count, len(motion.time), len(ahead), *params.scales.centre.shape), 1.5)
-    check_fit(params.mechanism, motion.complete_positions(), "history", params.scales.noise)
+    motion.check_fit(params.mechanism, "history", params.scales.noise)
     past, now = last_frames(motion, params, futures.spacing)
     past, times = futures.of_runs(past, history), (past.time[:, -1], now, ahead)
     since = past.time[:, -1] - LONGEST_DELAY * params.scales.time

@@ -6,7 +6,6 @@ import xarray as xr
 from torch import Tensor
 
 from ..data.recordings import AXES
-from ..mechanics.manifold import check_fit
 from ..models.chnn.hamiltonian import Hamiltonian
 from ..models.learned.filtering.passes import filter_of
 from ..models.learned.history import MEMORY, History
@@ -25,7 +24,7 @@ def smooth(futures: Futures, data: xr.Dataset) -> xr.Dataset:
     check_frames(data, "data")
     check_order(scales.input_names, data=data)
     motion = Motion.read(data, mechanism, "data", params.num_inputs)
-    check_fit(mechanism, motion.complete_positions(), "data", scales.noise)
+    motion.check_fit(mechanism, "data", scales.noise)
     runs = motion.runs(motion.seen, longest_gap=MEMORY * scales.time)
     runs = [(row, np.arange(frames[0], frames[-1] + 1)) for row, frames in runs]
     longest, numbers = max(len(frames) for _, frames in runs), scales.centre.numel()

@@ -22,7 +22,7 @@ from ..data.recordings import as_floats
 from ..density.model import torch_seed
 from ..loops.stepper import Stepper
 from ..mechanics.inputs import held
-from ..mechanics.manifold import check_fit, project
+from ..mechanics.manifold import project
 from ..models.learned.camera import NEW, View
 from ..models.learned.filtering import kalman
 from ..models.learned.filtering.branches import Branches
@@ -195,7 +195,7 @@ class Tracker:
             clock, states = (torch.tensor(np.array(x))[None] for x in zip(*frames, strict=True))
             motion = Motion(clock, states)
             if len(frames) > 2:  # Among fewer, a glitch could not be told from a wrong unit.
-                check_fit(mechanism, motion.complete_positions(), "position", scales.noise)
+                motion.check_fit(mechanism, "position", scales.noise)
             windows = gather(motion, [(0, np.arange(len(frames)))], mechanism, scales)
             if guessable(windows):
                 each, best = Branches.of(windows, scales), 0
@@ -204,7 +204,7 @@ class Tracker:
                     fits = np.nan_to_num([sum(x[-1] for x in run) for run in runs], nan=-math.inf)
                     best = int(each.log_odds(torch.tensor(fits)).argmax())
                 found = (run := self._run(each.windows[best : best + 1]))[-1]
-                self._branched = windows.branches is not None
+                self._branched = bool(windows.partial)
                 if self._branched and sum(x[2] for x in run) > _LOST * len(run):
                     frames, found = frames[len(frames) // 2 :], None
         self._first, self._started = frames, found is not None

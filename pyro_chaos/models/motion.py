@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ..data.recordings import as_recordings
 from ..mechanics.inputs import Inputs
-from ..mechanics.manifold import check_shape
+from ..mechanics.manifold import check_fit, check_shape
 from ..mechanics.mechanism import Mechanism
-from .unrecorded import MOST_UNRECORDED, lowest
+from .unrecorded import inferred, lowest, seldom
 
 #: A trajectory's index, and some of its frames.
 Stretch = tuple[int, np.ndarray]
@@ -75,15 +75,14 @@ class Motion:
         frames = frames[frames.isfinite().flatten(1).all(1)]
         return frames[evenly(len(frames), limit)]
 
+    def check_fit(self, mechanism: Mechanism, name: str, noise: float) -> None:
+        """Refuse frames that the mechanism cannot explain."""
+        check_fit(mechanism, self.completed_positions(mechanism, noise), name, noise)
+
     @property
     def unrecorded(self) -> Tensor:
-        """Whether each ``(trajectory, body, axis)`` is never shown, and may be inferred."""
-        absent = self.position.isnan().all(1)
-        return (
-            absent
-            & (absent.sum((1, 2), keepdim=True) <= MOST_UNRECORDED)
-            & ~absent.all((1, 2), keepdim=True)
-        )
+        """Whether each ``(trajectory, body, axis)`` is left to be inferred."""
+        return inferred(seldom(self.position.isfinite()))
 
     def completed_positions(self, mechanism: Mechanism, noise: float, limit: int = 2000) -> Tensor:
         """As :meth:`complete_positions`, with some frames that lack only what is unrecorded."""

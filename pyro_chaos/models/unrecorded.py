@@ -1,4 +1,4 @@
-"""Coordinates that a trajectory never shows, and the states that the constraints allow for them.
+"""Coordinates that a recording seldom or never shows, and the states that the constraints allow.
 
 The other coordinates must fix a configuration up to a few *branches*: given a double pendulum's
 tip, the elbow is on one side or the other. Only the dynamics can choose between those.
@@ -12,17 +12,31 @@ from torch import Tensor
 from ..mechanics.manifold import project, tangents
 from ..mechanics.mechanism import Mechanism
 
-#: Each may double the branches, and so the time of a fit.
-MOST_UNRECORDED = 5
+# Each may double the branches, and so the time of a fit.
+_MOST_UNRECORDED = 5
 #: For errors about coordinates that were never recorded.
 UNRECORDED = (
-    f"Up to {MOST_UNRECORDED} coordinates may be missing throughout, if the constraints then fix "
+    f"Up to {_MOST_UNRECORDED} coordinates may be missing throughout, if the constraints then fix "
     "them from the others but for a reflection."
 )
+# A coordinate is unrecorded if a lesser share of the frames show it. With less, it would be guessed
+# from sightings that are far apart. With more, branches would be sought for nothing.
+_SELDOM = 0.1
 # Random starts for each branch that there may be. With fewer, one would be missed now and then.
 _STARTS = 8
 # Of Levenberg–Marquardt. With fewer, an exact frame would not give an exact state.
 _ITERATIONS = 20
+
+
+def seldom(seen: Tensor) -> Tensor:
+    """From ``(run, frame, body, axis)``, the coordinates that few of each run's frames show."""
+    return seen.sum(1) < _SELDOM * seen.any((2, 3), keepdim=True).sum(1)
+
+
+def inferred(absent: Tensor) -> Tensor:
+    """Those of ``(run, body, axis)``, unless a run lacks too many."""
+    count = absent.sum((1, 2), keepdim=True)
+    return absent & (count <= min(_MOST_UNRECORDED, absent[0].numel() - 1))
 
 
 def completions(mechanism: Mechanism, state: Tensor, known: Tensor, noise: float) -> Tensor:
@@ -31,7 +45,7 @@ def completions(mechanism: Mechanism, state: Tensor, known: Tensor, noise: float
     Where two branches meet, the frame leaves a move nearly free, and the starts stay apart in it.
 
     :param state: ``(frame, 2, body, axis)``, with the velocities in any unit.
-    :param known: ``(frame, body, axis)``, false for at most `MOST_UNRECORDED` of a frame's.
+    :param known: ``(frame, body, axis)``, false only where `inferred` allows.
     :return: ``(frame, start, 2, body, axis)``, NaN where what is known leaves a move free.
     """
     kept, state = known[:, None, None], state.where(known[:, None], math.nan)
@@ -61,13 +75,11 @@ def completions(mechanism: Mechanism, state: Tensor, known: Tensor, noise: float
     return found.where(fixed[:, None, None, None, None], math.nan)
 
 
-def nearest(found: Tensor, position: Tensor, known: Tensor, slack: float) -> tuple[Tensor, Tensor]:
-    """Which `completions` are within ``slack`` of the one nearest to the known positions, and how
-    far that one is."""
+def nearest(found: Tensor, position: Tensor, known: Tensor, slack: float) -> Tensor:
+    """Which `completions` are within ``slack`` of the one nearest to the known positions."""
     error = (found[:, :, 0] - position[:, None]).where(known[:, None], 0)
     miss = error.flatten(2).norm(dim=-1).nan_to_num(math.inf, math.inf)
-    least = miss.amin(1)
-    return miss < least[:, None] + slack, least
+    return miss < miss.amin(1, keepdim=True) + slack
 
 
 def lowest(mechanism: Mechanism, position: Tensor, noise: float) -> Tensor:
@@ -78,8 +90,6 @@ def lowest(mechanism: Mechanism, position: Tensor, noise: float) -> Tensor:
     known = position.isfinite()
     found = completions(mechanism, torch.stack([position, 0 * position], 1), known, noise)
     slack = 3 * noise + 0.01 * float(mechanism._lengths.sum())
-    height = (
-        found[:, :, 0, :, -1].sum(-1).where(nearest(found, position, known, slack)[0], math.inf)
-    )
+    height = found[:, :, 0, :, -1].sum(-1).where(nearest(found, position, known, slack), math.inf)
     filled = position.where(known, found[torch.arange(len(found)), height.argmin(1), 0])
     return filled[filled.isfinite().all((1, 2))]

@@ -12,7 +12,7 @@ from ..mechanics.manifold import project
 from ..mechanics.mechanism import Mechanism
 from .motion import Motion, Stretch, evenly
 from .scales import Scales
-from .unrecorded import completions, nearest
+from .unrecorded import completions, inferred, nearest, seldom
 
 # A window's length in time scales, and in frames. A shorter one spends more of its frames on
 # finding its state, and longer ones are fewer to bootstrap or to subsample.
@@ -36,7 +36,7 @@ class Windows:
         in a rod's length, and says nothing about the dynamics.
     :param guess: A guess of the state at the first frame, ``(window, 2, body, axis)``.
     :param branches: If coordinates are unrecorded, ``(window, branch, 2, body, axis)``: the states
-        that fit the first frames, the most usual first, and then NaN.
+        that fit the first frames, the most usual first, and then NaN. A whole window has only NaN.
     :param level: Each window's measurement noise over the model's, if they may differ.
     :param input: Every input that acts in each window, also those of frames that it skips.
     """
@@ -72,7 +72,9 @@ class Windows:
     @property
     def partial(self) -> Tensor:
         """Whether each window has an unrecorded coordinate, and so ``branches``."""
-        return ~self.seen[:, :, 0].any(1).all((1, 2)) & (self.branches is not None)
+        if self.branches is None:
+            return torch.zeros(len(self), dtype=torch.bool)
+        return self.branches[:, 0].isfinite().all((1, 2, 3))
 
     @property
     def interval(self) -> float:
@@ -144,14 +146,14 @@ def gather(
     seen = state.isfinite() & real
     recorded = state.where(seen, 0.0)
     target, seen = _onto_constraints(recorded, seen, mechanism, scales)
-    rough, absent = _guess(time, target, seen, scales), motion.unrecorded[trajectory]
-    guess, branches = project(mechanism, rough, 12), None
-    guess = guess.where(_enough(seen).all((1, 2))[:, None, None, None], math.nan)
-    if (partial := absent.any((1, 2)) & (_enough(seen) | absent).all((1, 2))).any():
+    rough, enough, branches = _guess(time, target, seen, scales), _enough(seen), None
+    guess = project(mechanism, rough, 12).where(enough.all((1, 2))[:, None, None, None], math.nan)
+    absent = inferred(~enough | seldom(seen[:, :, 0]))
+    if (partial := absent.any((1, 2))).any():
         found = _branches(rough[partial], ~absent[partial], mechanism, scales)
         branches = guess.new_full((len(guess), *found.shape[1:]), math.nan)
-        branches[:, 0], branches[partial] = guess, found
-        guess = branches[:, 0].clone()
+        branches[partial] = found
+        guess = branches[:, 0].where(branches[:, 0].isfinite(), guess)
     reach = LONGEST_DELAY * scales.time
     acting = trajectory, time[:, 0] - reach, time[:, -1] + reach
     input = motion.input.between(*acting) if motion.input else None
@@ -190,8 +192,7 @@ def _branches(rough: Tensor, known: Tensor, mechanism: Mechanism, scales: Scales
     """The distinct states that fit the known coordinates of each, as in `Windows.branches`."""
     units = rough.new_tensor([1.0, scales.time])[:, None, None]
     found = completions(mechanism, rough * units, known, scales.noise)
-    fits, miss = nearest(found, rough[:, 0], known, slack := _slack(scales, scales.noise))
-    fits &= miss[:, None] < slack + APART * scales.length
+    fits = nearest(found, rough[:, 0], known, _slack(scales, scales.noise))
     order = scales.remoteness(found).where(fits, math.inf).argsort(dim=1, stable=True)
     rows = torch.arange(len(found))[:, None]
     found, fits = found[rows, order], fits[rows, order]

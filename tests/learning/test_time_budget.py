@@ -41,7 +41,7 @@ def charge(monkeypatch):
 def test_every_part_of_a_fit_keeps_to_the_budget(guide, charge):
     charge(Trainer, "step", lambda _: 4)
     charge(fit_training, "_gauss_newton", lambda _: 7)
-    charge(recalibration, "_errors", lambda _: 9)
+    charge(recalibration, "_Errors", lambda _: 9)
     model = pc.CHNN(SINGLE, hidden=())
     posterior = pc.fit(model, SWINGS, guide=guide(model), time_budget=30, progress=False)
     assert posterior.info["stopped_by"] == "time"

@@ -183,3 +183,43 @@ def test_a_system_model_takes_small_swings_and_refuses_a_choice_of_branches():
         pc.SystemModel(pc.ChainPendulum(LENGTHS), priors).prepare(
             only("the tip alone", tumbling(2, 40, 0))
         )
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("frame", [0, 1, 3])
+def test_a_glitch_among_the_first_frames_does_not_lead_to_a_wrong_branch(frame):
+    truth = tumbling(20, 50, 1).isel(frame=slice(20, None))
+    history = only("the tip alone", filmed(truth, 0.003, seed=1))
+    history.position.values[:, frame] += np.random.default_rng(0).normal(0, 0.3, (20, 2, 2))
+    assert abs(misses(fitted_on("the tip alone"), truth, history).mean(0)).max() < 0.03
+
+
+@pytest.mark.long
+def test_a_few_sightings_of_the_elbow_do_no_harm():
+    data = filmed(tumbling(16, 100, 0), 0.003)
+    data = data.where((data.body == 1) | (data.frame < 3))
+    posterior, truth = fit(DOUBLE, data), tumbling(10, 100, 1)
+    table = posterior.summary()
+    assert abs(table["mean"]["g"] - G) < 3 * table["sd"]["g"] < 0.05
+    history = filmed(truth, 0.003).where((truth.body == 1) | (truth.frame < 20))
+    assert abs(misses(posterior, truth, history).mean(0)).max() < 0.03
+    with pytest.raises(ValueError, match=r"do not fit the mechanism.*the units"):
+        posterior.forecast(100 * only("the tip alone", history), [0.1])
+
+
+@pytest.mark.long
+def test_a_lost_window_does_not_stall_a_fit():
+    """A rod starts level here, and the filter loses that window under the first guess."""
+    system = pc.ChainPendulum(LENGTHS, masses=[1, 0.5], dim=3)
+    data = filmed(system.simulate(*system.random_starts(14, seed=0), clock(70, 0.03)), 0.003)
+    mass = fit(system.mechanism, without_heights(data)).summary().loc["mass[1, 1]"]
+    assert abs(mass["mean"] - 0.5) < 3 * mass["sd"] < 0.003
+
+
+@pytest.mark.long
+def test_scattered_glitches_do_not_spoil_a_fit_of_the_tip_alone():
+    data, rng = only("the tip alone", filmed(tumbling(16, 100, 0), 0.003)), np.random.default_rng(0)
+    bad = rng.random((16, 100)) < 0.03
+    data.position.values[bad] += rng.normal(0, 0.5, (bad.sum(), 2, 2))
+    g = fit(DOUBLE, data).summary().loc["g"]
+    assert abs(g["mean"] - G) < 3 * g["sd"] < 0.05

@@ -104,7 +104,7 @@ class History:
             windows = windows.guessed(settled(found, values, windows).guess, ~exact)
         #: With their levels, which a later history of them need not find again.
         self.windows, self._chosen = windows, None
-        if windows.branches is not None:
+        if windows.partial.any():
             windows, self._chosen = self._branched(windows)
             exact = is_exact(windows) & (found.params.camera is None)
         self._exact, self._rows = exact, found.rows(windows)

@@ -16,7 +16,6 @@ from torch.distributions.transforms import ExpTransform
 
 from ...data.recordings import AXES
 from ...mechanics.actuators import Actuators
-from ...mechanics.manifold import check_fit
 from ...mechanics.mechanism import Mechanism, check_mechanism
 from ...runtime.caller import warn_user
 from ..motion import Motion, check_order, input_names
@@ -89,7 +88,7 @@ class LearnedModel(ABC):
             replace(self._measure(motion), input_names=input_names(data))
         )
         check_order(params.scales.input_names, data=data)
-        check_fit(self.mechanism, motion.complete_positions(), "data", params.scales.noise)
+        motion.check_fit(self.mechanism, "data", params.scales.noise)
         if motion.has_velocity and params.scales.process_noise and not params.scales.velocity_noise:
             warn_user(
                 "This model was first prepared on positions alone, so it cannot learn the noise of "
@@ -155,7 +154,9 @@ class LearnedModel(ABC):
         """Roots of the covariances about flat vectors, which ``AutoLaplace`` asks for."""
         generator = torch.Generator().manual_seed(0)
         problem = self._least_squares(Program(program, windows), generator, network=True)
-        found = (GaussNewton(problem.on_branches(x), x, generator) for x in members.split(1))
+        found = (
+            GaussNewton(problem.on_branches(x).thinned(), x, generator) for x in members.split(1)
+        )
         return torch.cat([each.root for each in found])
 
     def _sample_latents(self) -> tuple[Values, torch.Size]:

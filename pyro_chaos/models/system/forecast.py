@@ -15,7 +15,6 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ...mechanics.drive import Drive, checked_input, over_horizons
-from ...mechanics.manifold import check_fit
 from ...mechanics.simulation import flat_equations, follow
 from ...results.forecasts import as_dataset, check_size, checked_horizon
 from ...runtime.caller import warn_user
@@ -52,7 +51,7 @@ def forecast(
     motion, noise = Motion.read(history, mechanism, "history", width), draws["noise"]
     input = checked_input(input, width, len(motion.time), len(ahead), "horizon")
     check_size((2, len(noise), len(motion.time), len(ahead), *scales.centre.shape), 4)
-    check_fit(mechanism, motion.complete_positions(), "history", scales.noise)
+    motion.check_fit(mechanism, "history", scales.noise)
     past = SystemWindows.latest(motion, system, scales)
     values = [draws[name].unsqueeze(1) for name in equations.ranks]
     sd = torch.stack([noise, draws.get("velocity_noise", noise * scales.velocity_ratio)], 1)

@@ -56,6 +56,8 @@ class SystemWindows:
 
         remedy = f"at most {span / 2:.3g} s apart. Record more frames, or give a longer window=."
         cut = usable(motion, motion.cut(runs, parts, least=least), mechanism, scales, remedy)
+        if 2 * cut.partial.sum() < len(cut):
+            cut = cut[~cut.partial]
         return cls._charted(cut, motion, system, scales)
 
     @classmethod
@@ -79,13 +81,12 @@ class SystemWindows:
     def _charted(
         cls, cut: Windows, motion: Motion, system: System, scales: Scales
     ) -> "SystemWindows":
-        if cut.branches is not None:
-            far = scales.remoteness(cut.branches)
-            if (far[:, 1:] - far[:, :1] < _UNHEARD_OF).any():
-                raise ValueError(
-                    "A coordinate is never recorded, and several positions fit the others. A "
-                    "SystemModel cannot choose between them. Record that coordinate, or use a CHNN."
-                )
+        far = scales.remoteness(cut.guess[:, None] if cut.branches is None else cut.branches)
+        if (far[:, 1:] - far[:, :1] < _UNHEARD_OF).any():
+            raise ValueError(
+                "A coordinate is not recorded, and several positions fit the others. A SystemModel "
+                "cannot choose between them. Record that coordinate, or use a CHNN."
+            )
         along = tangents(system.mechanism, cut.guess[:, 0])
         chart = torch.stack(
             [torch.block_diag(scales.length * moves, scales.speed * moves) for moves in along]

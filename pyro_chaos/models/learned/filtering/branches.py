@@ -1,5 +1,6 @@
 """Windows whose first frames fit several states, and the filter's choice between those."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from ...scales import Scales
 from ...windows import Windows
 from ..parameterisation import Values
+from .kalman import is_lost
 from .passes import Filter, log_likelihood
 
 
@@ -25,14 +27,15 @@ class Branches:
 
     @classmethod
     def of(cls, windows: Windows, scales: Scales) -> "Branches":
-        states = windows.guess[:, None] if windows.branches is None else windows.branches
+        given = math.nan * windows.guess[:, None] if windows.branches is None else windows.branches
+        states = given.clone()
+        states[~windows.partial, 0] = windows.guess[~windows.partial]
         real = states.isfinite().all((2, 3, 4))
-        real[:, 0] = True
         index = real.flatten().cumsum(0).reshape(real.shape) - 1
         copies = windows[real.nonzero()[:, 0]]
+        copies = replace(copies, guess=states[real], branches=given[real][:, None])
         far = scales.remoteness(states).nan_to_num()
         log_prior = (far[:, :1] - far).where(real, -1e30)
-        copies = replace(copies, guess=states[real], branches=states[real][:, None])
         return cls(copies, index.where(real, index[:, :1]), log_prior)
 
     def log_odds(self, of_copies: Tensor) -> Tensor:
@@ -41,9 +44,22 @@ class Branches:
 
 
 def likeliest(found: Filter, values: Values, windows: Windows) -> Windows:
-    """With the branch under which each window is likeliest as its guess."""
-    if windows.branches is None:
+    """With each guess replaced by a branch under which its window is clearly likelier, if any."""
+    if not (partial := windows.partial).any():
         return windows
-    each = Branches.of(windows, found.params.scales)
-    best = each.log_odds(log_likelihood(found, values, found.rows(each.windows))).argmax(1)
-    return replace(windows, guess=windows.branches[torch.arange(len(windows)), best])
+    some, scales = windows[partial], found.params.scales
+    each, far = Branches.of(some, scales), scales.remoteness
+    odds, best = each.log_odds(log_likelihood(found, values, found.rows(each.windows))).max(1)
+    own = log_likelihood(found, values, found.rows(some))
+    own = own + far(each.windows.guess[each.index[:, 0]]) - far(some.guess)
+    chosen = each.windows.guess[each.index[torch.arange(len(some)), best]]
+    guess = some.guessed(chosen, odds > own + 1).guess
+    return replace(windows, guess=windows.guess.index_put((partial,), guess))
+
+
+def lost(found: Filter, values: Values, windows: Windows) -> Tensor:
+    """The windows with branches that the filter loses. If most are, the model is at fault, and its
+    misfit must show, so none count."""
+    gone = found(values, found.rows(windows), lambda stage, _: is_lost(stage.belief).any(1))
+    gone &= windows.partial
+    return gone & (2 * gone.sum() < len(gone))

@@ -203,6 +203,10 @@ def update(
     return updated, found
 
 
+def is_lost(belief: Belief) -> Tensor:
+    return ~(belief.refusals < _PATIENCE + 0.5)
+
+
 def variance(belief: Belief) -> Tensor:
     """That of each number of the state, for any leading dimensions."""
     free = belief.basis.shape[-2]

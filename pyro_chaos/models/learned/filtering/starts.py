@@ -7,6 +7,7 @@ from itertools import combinations
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ...motion import Motion
 from ...windows import Windows, gather, guessable
@@ -49,10 +50,10 @@ def settled(found: Filter, values: Values, windows: Windows) -> Windows:
     rows = found.rows(windows.head(_HEAD))
     guess = found(values, rows, lambda stage, _: first_states(found.flow, stage))
     usable = guess.isfinite().flatten(1).all(1)
-    if windows.branches is not None:  # Near where two meet, a truer guess may lead to the other.
+    if windows.partial.any():  # Near where two meet, a truer guess may lead to the other.
         both = windows, windows.guessed(guess, usable)
         before, after = (log_likelihood(found, values, found.rows(each)) for each in both)
-        usable &= after > before - 1
+        usable &= (after > before - 1) | ~windows.partial
     return windows.guessed(guess, usable)
 
 
@@ -81,5 +82,13 @@ def screened(found: Filter, values: Values, windows: Windows) -> Windows:
     (better,) = ((cost < lost[index]) & (3 * cost <= shown[index].sum(1))).nonzero().T
     seen, guess = windows.seen.clone(), windows.guess.clone()
     seen[index[better], :_HEAD] &= ~hidden[best[better], better, :, None, None, None]
-    guess[index[better]] = tried.guess[best[better] * len(index) + better]
-    return replace(windows, seen=seen, guess=guess)
+    chosen, branches = tried[best[better] * len(index) + better], windows.branches
+    guess[index[better]] = chosen.guess
+    if branches is not None:  # They were found from the same glitches.
+        new = math.nan * chosen.guess[:, None] if chosen.branches is None else chosen.branches
+        most = max(branches.shape[1], new.shape[1])
+        branches, new = (
+            pad(x, (0,) * 7 + (most - x.shape[1],), value=math.nan) for x in (branches, new)
+        )
+        branches = branches.index_copy(0, index[better], new)
+    return replace(windows, seen=seen, guess=guess, branches=branches)

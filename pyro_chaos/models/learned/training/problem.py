@@ -9,7 +9,7 @@ from torch import Tensor
 from ....optim.marquardt import Misfit
 from ....runtime.devices import CPU
 from ...windows import Windows, project_frames
-from ..filtering.branches import likeliest
+from ..filtering.branches import likeliest, lost
 from ..filtering.passes import LOST, Filter, Rows, Stage, filter_of, held
 from ..filtering.responses import pushes, readings, responses, under
 from ..filtering.starts import levels, screened, settled
@@ -33,6 +33,7 @@ class Problem:
     :param remainder: What the Pyro program says besides the recordings and the Gaussian priors.
     :param network: Whether the network's hidden layers take part.
     :param device: Where the Jacobian's products are taken. The filter is fastest on the CPU.
+    :param lost: Windows that `thinned` leaves out, since their erratic losses would stall a step.
     """
 
     params: Parameterisation
@@ -40,6 +41,7 @@ class Problem:
     remainder: Remainder | None = None
     network: bool = True
     device: torch.device = CPU
+    lost: tuple[int, ...] = ()
 
     @property
     def filter(self) -> Filter:
@@ -82,7 +84,9 @@ class Problem:
         """With about so many residuals at most, and no more than a Jacobian has room for."""
         residuals = min(residuals, _JACOBIAN // max(int(self.free.sum()), 1))
         kept = max(len(self.windows) * residuals // max(self.residuals, 1), 1)
-        return replace(self, windows=self.windows.thinned(kept))
+        usable = torch.ones(len(self.windows), dtype=torch.bool)
+        usable[list(self.lost)] = False
+        return replace(self, windows=self.windows[usable].thinned(kept), lost=())
 
     def dithered(self, generator: torch.Generator) -> "Problem":
         """With a little noise. In exact data, what is left to fit would otherwise be the error
@@ -98,8 +102,11 @@ class Problem:
 
     def on_branches(self, flat: Tensor) -> "Problem":
         """With each window on the branch that is likeliest under these unknowns."""
-        windows = likeliest(self.filter, self.params.constrain(flat), self.windows)
-        return replace(self, windows=windows)
+        if not self.windows.partial.any():
+            return self
+        windows = likeliest(*(given := (self.filter, self.params.constrain(flat))), self.windows)
+        gone = lost(*given, windows).nonzero().flatten()
+        return replace(self, windows=windows, lost=tuple(gone.tolist()))
 
     def readied(self, flat: Tensor, exact: bool) -> "Problem":
         """Without glitches in the windows' first frames, with better guesses of their states, and

@@ -85,13 +85,14 @@ class Progress:
         return self.problem.thinned(self.residuals)
 
     def state(self) -> dict[str, Any]:
-        changed = {name: getattr(self.problem.windows, name) for name in ("guess", "seen", "level")}
-        return vars(self) | {"problem": (self.problem.network, changed)}
+        names = "guess", "seen", "level", "branches"
+        changed = {name: getattr(self.problem.windows, name) for name in names}
+        return vars(self) | {"problem": (self.problem.network, changed, self.problem.lost)}
 
     def restored(self, state: dict[str, Any]) -> "Progress":
-        network, changed = state["problem"]
+        network, changed, *lost = state["problem"]
         windows = replace(self.problem.windows.every(state.get("stride", 1)), **changed)
-        problem = replace(self.problem, network=network, windows=windows)
+        problem = replace(self.problem, network=network, windows=windows, lost=tuple(*lost))
         members = [Member(*member) for member in state["members"]]
         return replace(Progress(**state), problem=problem, members=members)
 
@@ -115,11 +116,11 @@ class Trainer:
         start = {name: params.priors[name].transform.inv(x) for name, x in given.items()}
         flat = torch.cat([start.get(k, p.loc).flatten() for k, p in params.priors.items()])
         # A filter that is lost among branches does not find its way back.
-        process = 0.1 if problem.windows.branches is None else 1.0
+        process = 1.0 if 2 * problem.windows.partial.sum() > len(problem.windows) else 0.1
         member = _noisier(params, Member(flat[None], seed), process, 0.003)
         problem = problem.on_branches(member.flat)
         windows = screened(problem.filter, params.constrain(member.flat), problem.windows)
-        now = Progress(replace(problem, windows=windows), [member])
+        now = Progress(replace(problem, windows=windows).on_branches(member.flat), [member])
         return self._with_network(now) if params.needs_network else now
 
     def step(self, now: Progress) -> Progress:
@@ -136,7 +137,12 @@ class Trainer:
         ended = "convergence" if all(each.calm >= patience for each in members) else spent
         done = now.iterations + 1
         now = replace(now, members=members, losses=losses, iterations=done, stopped_by=ended)
-        return now if now.whole else replace(now, problem=now.problem.on_branches(now.best.flat))
+        chosen = now.problem.on_branches(now.best.flat) if now.excess is None else now.problem
+        if chosen.lost == now.problem.lost and chosen.windows.guess.equal(
+            now.problem.windows.guess
+        ):
+            return now
+        return replace(now, problem=chosen, members=_restless(now), stopped_by=spent)
 
     def cut_short(self, now: Progress, reason: str) -> Progress:
         """The end of training. Members that were still to be randomised get one iteration."""
