@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyro.distributions as dist
 import torch
 
 import pyro_chaos as pc
@@ -77,9 +78,9 @@ def simulated(seed, draws, *, segments=800, spring=False, noise=0.0, guide="defa
     return row
 
 
-def film(seed, draws, *, guide="default"):
+def film(seed, draws, *, guide="default", priors=None):
     """Fit runs 2 to 7. In runs 8 to 11, forecast 3 s from the 100 frames before every 1,000th."""
-    model = pc.CHNN(pc.Mechanism.chain([0.091, 0.070]), friction=True)
+    model = pc.CHNN(pc.Mechanism.chain([0.091, 0.070]), friction=True, priors=priors)
     posterior, row = fitted(model, pc.datasets.filmed_double_pendulum(range(2, 8)), guide, seed)
     runs = pc.datasets.filmed_double_pendulum(range(8, 12)).position.values
     starts = [(run, frame) for run in runs for frame in range(1000, 14001, 1000)]
@@ -157,6 +158,7 @@ POOLED = {
     "few": partial(simulated, segments=20),
     "noisy": partial(simulated, noise=0.01),
     "film": film,
+    "film-markers": partial(film, priors={"marker.offset": dist.Normal(0.0, 0.002)}),
     "encoder": encoder,
     "encoder-20s": partial(encoder, pieces_fitted=7, following=True),
     "encoder-20s-slow": partial(encoder, pieces_fitted=7),
