@@ -68,8 +68,8 @@ def assert_consistent(posterior, wanted):
     np.testing.assert_array_less(shift[:-1], 3 * np.hypot(old, new)[:-1] + 1e-4)
     # The film has drag, which most of these models lack, and the release's bands left out.
     np.testing.assert_array_less(new[:points], 4 * old[:points] + 1e-4)
-    # The sd of an ensemble's few members, which are randomised anew, is itself that uncertain.
-    narrower = 4 if found["info"]["method"] == "AutoEnsemble" else 1.5
+    # The sd of an ensemble's few members, or of a dozen draws a chain, is itself that uncertain.
+    narrower = {"AutoEnsemble": 4, "solmc": 2}.get(found["info"]["method"], 1.5)
     np.testing.assert_array_less(old[:points], narrower * new[:points] + 1e-4)
 
 

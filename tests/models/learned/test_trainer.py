@@ -7,6 +7,8 @@ from pyro import poutine
 
 import pyro_chaos as pc
 from pyro_chaos.models.chnn import search
+from pyro_chaos.models.learned.training.curvature import Linearised
+from pyro_chaos.models.learned.training.problem import Problem
 from tests.recordings import SINGLE, clock, filmed, fit, single
 
 pytestmark = pytest.mark.long
@@ -62,3 +64,15 @@ def test_the_network_is_fitted_only_if_the_rest_misfits(strength, needed, monkey
     assert posterior.potential(points).values.mean(0) == pytest.approx(energy - energy[0], abs=0.01)
     params = posterior._params
     assert params.has_network(params.constrain(posterior._mixture.loc)) == needed
+
+
+def test_the_amplitude_does_not_fall_away_from_weights_that_have_not_followed_it():
+    model = pc.CHNN(SINGLE, hidden=(3,))
+    windows = model.prepare(filmed(single(4, clock(10))))
+    params = model._parameterisation
+    flat = params.gaussians(torch.zeros(1, params.size).double())[0].clone()
+    prior_sd = params.gaussians(flat)[1][:, params.slices[params.out]]
+    flat[:, params.slices[params.out]] = 10 * prior_sd
+    near = Linearised(Problem(params, windows), flat)
+    near.rescale(0 * near.origin, torch.ones_like(near.origin) / 10)
+    assert params.constrain(near.whole(near.origin))[params.amplitude] > 0.1

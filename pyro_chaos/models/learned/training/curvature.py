@@ -25,6 +25,9 @@ _EXPLAINED_IF_DRIVEN = 0.2
 # The misfit over the motion's size that comes of rounding each stop of a joint that sticks. With
 # less, a network would be fitted to that, and with more, a faint force would be missed.
 _STOPS = 4e-4
+# The last layer's squared size over its prior's, past which the steps have not followed a falling
+# amplitude. Much further, a step would give up the fit to meet that prior.
+_BEHIND = 10.0
 
 
 class Linearised(Innovations):
@@ -68,7 +71,10 @@ class Linearised(Innovations):
             return
         out, prior = problem.mask(params.out), params.priors[params.amplitude]
         known = determined[:, (out | problem.inner)[self._free]].sum()
-        ratio = (mode / self.scale)[:, out[self._free]].square().sum() / known
+        ratio, now = (
+            (x / self.scale)[:, out[self._free]].square().sum() / known for x in (mode, self.origin)
+        )
+        ratio = ratio.maximum(now) if now > _BEHIND else ratio
         place, flat = params.slices[params.amplitude], self._flat.clone()
         pull = (prior.loc - flat[:, place]) / prior.scale.square()
         change = (known * ratio.log() + pull) / (2 * known + prior.scale.pow(-2))

@@ -51,8 +51,14 @@ class _Terms(NamedTuple):
         return float(self.loss.sum() + self.prior)
 
 
-def fit_noise(problem: Problem, flat: Tensor, absorbed: float, *, move: bool = True) -> FittedNoise:
-    """:param absorbed: The share of the residuals' variance that the fitted unknowns took away."""
+def fit_noise(
+    problem: Problem, flat: Tensor, absorbed: float, *, move: bool = True, near: bool = False
+) -> FittedNoise:
+    """
+    :param absorbed: The share of the residuals' variance that the fitted unknowns took away.
+    :param near: Whether those are near their mode. Until then process noise eases their way there,
+        and must not be hurried down.
+    """
     found, own, params = problem.filter, problem.noises, problem.params
     fresh, (loc, scale) = found.rows(problem.windows), (x[0, own] for x in params.gaussians(flat))
 
@@ -81,9 +87,9 @@ def fit_noise(problem: Problem, flat: Tensor, absorbed: float, *, move: bool = T
     here = terms(flat[0, own])
     for _ in range(_ITERATIONS):
         start, x, rows = here, here.x, fresh.holding(here.verdicts)
-        near = [terms(x + _DIFFERENCE * axis, rows) for axis in torch.eye(len(x)).to(x)]
+        moved = [terms(x + _DIFFERENCE * axis, rows) for axis in torch.eye(len(x)).to(x)]
         scores, by_prior, by_spread = (
-            torch.stack([getattr(each, name) - getattr(here, name) for each in near]) / _DIFFERENCE
+            torch.stack([getattr(each, name) - getattr(here, name) for each in moved]) / _DIFFERENCE
             for name in ("loss", "prior", "spread")
         )
         scores = scores.clamp(-_WILDEST, _WILDEST)
@@ -101,7 +107,9 @@ def fit_noise(problem: Problem, flat: Tensor, absorbed: float, *, move: bool = T
         counted = (1 - absorbed) * by_spread.sum(1)
         leap = (1 - scores.sum(1) / counted).clamp(min=1e-8).log() / 2
         if (leap := leap.where(is_sd & (counted > 5), 0)).abs().max() > 0.5:
-            here = furthest(here, (x + leap + k * leap * sizes for k in (0, 1, 3, 7)))
+            here = furthest(
+                here, (x + leap + k * leap * sizes for k in (0, 1, 3, 7)[: 1 + 3 * near])
+            )
         if here is not start:
             continue
         # Otherwise the step is doubled, or else shortened, while that pays.

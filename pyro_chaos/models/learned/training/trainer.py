@@ -237,7 +237,8 @@ def _iterate(problem: Problem, whole: bool, excess: float | None, member: Member
     noise = None
     if excess is None:
         flat = problem.refit_variance(flat) if whole else flat
-        noise = fit_noise(problem.thinned(FOR_NOISE if whole else _FEW // 2), flat, absorbed)
+        some = problem.thinned(FOR_NOISE if whole else _FEW // 2)
+        noise = fit_noise(some, flat, absorbed, near=whole and not problem.network)
         flat = noise.flat
     near = Linearised(problem, flat, None if excess is None else (member.seed, excess))
     factor = factorise(near.curvature(), 1.0)
