@@ -48,6 +48,7 @@ def _pool(workers: int) -> Iterator[Executor | None]:
     theirs, ours = context.Pipe(duplex=False)
     with theirs, ProcessPoolExecutor(workers, context, _follow, (theirs,)) as pool, ours:
         yield pool
+        pool.shutdown()  # Workers that are cut off leave their semaphores, which Python warns of.
 
 
 def _follow(command: Connection) -> None:
