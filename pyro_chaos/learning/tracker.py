@@ -214,7 +214,7 @@ class Tracker:
         """Afresh through a window's frames, from its guess."""
         fresh = kalman.chart(self._filter.flow, window.guess, window.partial)
         self._fresh = [x.numpy() for x in fresh]
-        used, clock = window.recorded if self._views else window.target, window.time[0].tolist()
+        used, clock = window.recorded if self._views else window.to_filter, window.time[0].tolist()
         return [
             self._advance(clock[max(k - 1, 0)], clock[k], frame, first=k == 0)
             for k, frame in enumerate(used.where(window.seen, torch.nan)[0].numpy())

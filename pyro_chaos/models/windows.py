@@ -70,6 +70,12 @@ class Windows:
         return torch.ones_like(self.time[:, 0]) if self.level is None else self.level
 
     @property
+    def to_filter(self) -> Tensor:
+        """The ``target`` positions, and the velocities as recorded. Moved onto the constraints at
+        a noisy position, those would be too slow on average, and would bias the masses."""
+        return torch.cat([self.target[:, :, :1], self.recorded[:, :, 1:]], 2)
+
+    @property
     def partial(self) -> Tensor:
         """Whether each window has an unrecorded coordinate, and so ``branches``."""
         if self.branches is None:

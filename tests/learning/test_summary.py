@@ -60,6 +60,16 @@ def test_a_force_that_is_not_uniform_gives_no_g_and_its_misfit_shows():
     assert table["mean"].filter(regex="size|growth").max() > 0.3
 
 
+@pytest.mark.long
+def test_noisy_positions_do_not_slow_the_recorded_velocities_and_so_bias_the_masses():
+    rng = np.random.default_rng(0)
+    data = double(400, clock(25, 0.03), start=tuple(rng.uniform(-3, 3, (2, 400, 2))))
+    data = data.map(lambda x: x + 0.05 * rng.standard_normal(x.shape))
+    table = fit(DOUBLE, data, recalibrate_forecasts=False).summary()
+    for name, truth in {"mass[0, 1]": 0.0, "mass[1, 1]": 0.5, "velocity_noise": 0.05}.items():
+        assert abs(table["mean"][name] - truth) < 3 * table["sd"][name] < 0.003
+
+
 def test_one_known_mass_puts_masses_and_friction_in_kg():
     table = exact_fit().summary(mass={1: 0.25})
     assert table["mean"][:3].values == pytest.approx([0.5, 0, 0.25], abs=1e-5)

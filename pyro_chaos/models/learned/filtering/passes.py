@@ -78,7 +78,7 @@ class Filter:
     def rows(self, windows: Windows) -> Rows:
         camera = self.params.camera
         raw = not camera.on_constraints if camera else self.params.outputs_variance
-        frame = windows.recorded if raw else windows.target
+        frame = windows.recorded if raw else windows.to_filter
         frame = frame.where(windows.seen, torch.nan).flatten(3)
         frame = frame * frame.new_tensor([[1.0], [self.params.scales.time]])[: frame.shape[2]]
         shape, fresh = windows.time.shape, kalman.chart(self.flow, windows.guess, windows.partial)
