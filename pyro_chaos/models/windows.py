@@ -154,7 +154,8 @@ def gather(
     target, seen = _onto_constraints(recorded, seen, mechanism, scales)
     rough, enough, branches = _guess(time, target, seen, scales), _enough(seen), None
     guess = project(mechanism, rough, 12).where(enough.all((1, 2))[:, None, None, None], math.nan)
-    absent = inferred(~enough | seldom(seen[:, :, 0]))
+    early = seen & (time - time[:, :1] <= scales.time)[..., None, None, None]
+    absent = inferred(~enough | (seldom(seen[:, :, 0]) & ~_enough(early)))
     if (partial := absent.any((1, 2))).any():
         found = _branches(rough[partial], ~absent[partial], mechanism, scales)
         branches = guess.new_full((len(guess), *found.shape[1:]), math.nan)

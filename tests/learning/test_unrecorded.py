@@ -223,3 +223,12 @@ def test_scattered_glitches_do_not_spoil_a_fit_of_the_tip_alone():
     data.position.values[bad] += rng.normal(0, 0.5, (bad.sum(), 2, 2))
     g = fit(DOUBLE, data).summary().loc["g"]
     assert abs(g["mean"] - G) < 3 * g["sd"] < 0.05
+
+
+def test_a_slower_sensor_on_the_elbow_needs_no_branches():
+    data = double(2, clock(600, 0.002))[["position"]]
+    data = data.where((data.body == 1) | (data.frame % 15 == 0))
+    model = pc.SystemModel(pc.ChainPendulum(LENGTHS), {"gravity": dist.LogNormal(2.0, 1.0)})
+    first = double(2, clock(2)).position.values[:, 0]
+    np.testing.assert_allclose(model.prepare(data, window=2.0).guess[:, 0], first, atol=0.01)
+    assert pc.CHNN(DOUBLE).prepare(data.isel(frame=slice(120))).branches is None
