@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
+from pyro import poutine
 
 import pyro_chaos as pc
 from pyro_chaos.runtime import devices
@@ -63,8 +64,9 @@ def fit_and_forecast(name, **where):
 
 
 def sample_and_forecast(**where):
-    """With process noise."""
+    """With process noise that does not grow, so that both devices' solvers take the same steps."""
     model, data = pc.CHNN(pc.Mechanism(1), hidden=()), filmed(single(4, clock(5, 0.15)), 0.001)
+    model = poutine.condition(model, {"process_noise.growth": torch.tensor(1e-9).double()})
     options = {"num_chains": 2, "num_samples": 8, "warmup_steps": 0, "progress": False}
     posterior = pc.fit(model, data, kernel="solmc", recalibrate_forecasts=False, **options, **where)
     assert posterior.recalibration.stray_force > 0.1
