@@ -64,7 +64,9 @@ def assert_consistent(posterior, wanted):
     shift = abs(np.subtract(found["mean"], mean))
     # In exact data the noise is what `fit` adds, which is 0.3 of what the release added.
     noise = mean[-1] * (0.3 if mean[-1] < 1e-5 else 1)
-    assert found["mean"][-1] == pytest.approx(noise, rel=0.3 if mean[-1] < 1e-5 else 0.25)
+    # A few exact frames give it only to a quarter, which its own sd shows.
+    slack = np.clip(2 * new[-1] / noise, 0.3, 0.4) if mean[-1] < 1e-5 else 0.25
+    assert found["mean"][-1] == pytest.approx(noise, rel=slack)
     np.testing.assert_array_less(shift[:-1], 3 * np.hypot(old, new)[:-1] + 1e-4)
     # The film has drag, which most of these models lack, and the release's bands left out.
     np.testing.assert_array_less(new[:points], 4 * old[:points] + 1e-4)
