@@ -76,11 +76,14 @@ class Windows:
         return torch.cat([self.target[:, :, :1], self.recorded[:, :, 1:]], 2)
 
     @property
+    def branches_or_nan(self) -> Tensor:
+        """The ``branches``, or what they would be if every window is whole."""
+        return math.nan * self.guess[:, None] if self.branches is None else self.branches
+
+    @property
     def partial(self) -> Tensor:
         """Whether each window has an unrecorded coordinate, and so ``branches``."""
-        if self.branches is None:
-            return torch.zeros(len(self), dtype=torch.bool)
-        return self.branches[:, 0].isfinite().all((1, 2, 3))
+        return self.branches_or_nan[:, 0].isfinite().all((1, 2, 3))
 
     @property
     def interval(self) -> float:

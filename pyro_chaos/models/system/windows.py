@@ -81,7 +81,7 @@ class SystemWindows:
     def _charted(
         cls, cut: Windows, motion: Motion, system: System, scales: Scales
     ) -> "SystemWindows":
-        far = scales.remoteness(cut.guess[:, None] if cut.branches is None else cut.branches)
+        far = scales.remoteness(cut.branches_or_nan)
         if (far[:, 1:] - far[:, :1] < _UNHEARD_OF).any():
             raise ValueError(
                 "A coordinate is not recorded, and several positions fit the others. A SystemModel "

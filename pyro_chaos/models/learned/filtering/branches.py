@@ -1,6 +1,5 @@
 """Windows whose first frames fit several states, and the filter's choice between those."""
 
-import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -27,7 +26,7 @@ class Branches:
 
     @classmethod
     def of(cls, windows: Windows, scales: Scales) -> "Branches":
-        given = math.nan * windows.guess[:, None] if windows.branches is None else windows.branches
+        given = windows.branches_or_nan
         states = given.clone()
         states[~windows.partial, 0] = windows.guess[~windows.partial]
         real = states.isfinite().all((2, 3, 4))

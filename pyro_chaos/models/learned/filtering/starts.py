@@ -85,7 +85,7 @@ def screened(found: Filter, values: Values, windows: Windows) -> Windows:
     chosen, branches = tried[best[better] * len(index) + better], windows.branches
     guess[index[better]] = chosen.guess
     if branches is not None:  # They were found from the same glitches.
-        new = math.nan * chosen.guess[:, None] if chosen.branches is None else chosen.branches
+        new = chosen.branches_or_nan
         most = max(branches.shape[1], new.shape[1])
         branches, new = (
             pad(x, (0,) * 7 + (most - x.shape[1],), value=math.nan) for x in (branches, new)
